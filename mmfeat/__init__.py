@@ -1,0 +1,97 @@
+"""A lazy, memory-mapped, random-access store for feature files."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    CommandError,
+    DuplicateKeyError,
+    Error,
+    FileError,
+    FormatError,
+    MissingExtraError,
+    MissingFileError,
+    MissingKeyError,
+    MmfeatWarning,
+    StaleIndexError,
+    UsageError,
+)
+from .formats.kaldi.examples import Example
+from .formats.sparse import Sparse
+from .parallel import get_threads, set_threads
+from .reading.handles import Info, LazyArray
+from .reading.opening import open
+from .reading.store import Store
+
+if TYPE_CHECKING:
+    from .jobs.converting import convert
+    from .jobs.indexing import index
+    from .jobs.statistics import stats
+    from .jobs.verifying import Problem, verify
+    from .moments import Stats
+    from .reading.joins import Join, join, open_joined
+    from .reading.streaming import stream
+    from .writing.writer import Writer
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that a program that only reads starts quickly.
+_LAZY = {
+    "Join": "reading.joins",
+    "Problem": "jobs.verifying",
+    "Stats": "moments",
+    "Writer": "writing.writer",
+    "convert": "jobs.converting",
+    "index": "jobs.indexing",
+    "join": "reading.joins",
+    "open_joined": "reading.joins",
+    "stats": "jobs.statistics",
+    "stream": "reading.streaming",
+    "verify": "jobs.verifying",
+}
+
+__all__ = [
+    "CommandError",
+    "DuplicateKeyError",
+    "Error",
+    "Example",
+    "FileError",
+    "FormatError",
+    "Info",
+    "Join",
+    "LazyArray",
+    "MissingExtraError",
+    "MissingFileError",
+    "MissingKeyError",
+    "MmfeatWarning",
+    "Problem",
+    "Sparse",
+    "StaleIndexError",
+    "Stats",
+    "Store",
+    "UsageError",
+    "Writer",
+    "convert",
+    "get_threads",
+    "index",
+    "join",
+    "open",
+    "open_joined",
+    "set_threads",
+    "stats",
+    "stream",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'mmfeat' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,103 @@
+"""The table of formats, and recognising a file by its content.
+
+A format is a module with `sniff(head, size)`, `scan(source, hints, listing)`, the codecs of its records and
+perhaps `encode`. None of them opens or caches anything.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..errors import FormatError
+from ..sources.base import Source
+from . import fec, filetensor, htk, lists, npy, npz, raw
+from .kaldi import archive, records
+from .listing import MAX_KEY, Hints, Listing
+
+HEAD = MAX_KEY + 512
+"""How much of a file `recognise` looks at."""
+
+
+class Format(NamedTuple):
+    sniff: Callable[[bytes, int], bool]
+    scan: Callable[[Source, Hints, Listing], None]
+    suffixes: tuple[str, ...]
+    """Never trusted over the content: they choose the error for a damaged file, and a writer's format."""
+
+
+# Magic numbers come before formats known only by their size.
+FORMATS = {
+    "filetensor": Format(filetensor.sniff, filetensor.scan, (".ft", ".lushbin")),
+    "npy": Format(npy.sniff, npy.scan, (".npy",)),
+    "npz": Format(npz.sniff, npz.scan, (".npz",)),
+    "ark": Format(archive.sniff_binary, archive.scan, (".ark", ".egs", ".cegs")),
+    "fec": Format(fec.sniff, fec.scan, (".fec",)),
+    "htk": Format(htk.sniff, htk.scan, (".htk", ".mfc", ".mfcc", ".plp", ".fbk", ".fea")),
+    "raw": Format(raw.sniff, raw.scan, ()),
+}
+LISTS = ("scp", "lst")
+
+_HTS_LABEL = re.compile(rb"\s*\d+\s+\d+\s+\S+\s")
+_UNPACK = "unpack it, or compress it with gzip instead"
+_REFUSED = {
+    b"MATLAB ": "a MATLAB file, which mmfeat does not read",
+    b".MAT ": "a Lush matrix in text form, which mmfeat does not read",
+    b"\x89HDF\r\n": "an HDF5 file, which mmfeat does not read",
+    records.FST_MAGIC: "a lattice or FST, which mmfeat does not read",
+    b"\xfd7zXZ\0": f"compressed with xz; {_UNPACK}",
+    b"\x28\xb5\x2f\xfd": f"compressed with zstd; {_UNPACK}",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with git lfs pull",
+    **{b"BZh%d1AY" % level: f"compressed with bzip2; {_UNPACK}" for level in range(1, 10)},
+    **{b"\x80%c" % protocol: "a pickle, which mmfeat never loads" for protocol in range(2, 6)},
+    **dict.fromkeys((b"\xff\xfe", b"\xfe\xff"), "UTF-16 text; save it as UTF-8"),
+}
+
+
+def split_name(path: str) -> tuple[str, str]:
+    """A file's stem and its suffix in lower case, both as they would be without `.gz`."""
+    name = os.path.basename(path)
+    stem, suffix = os.path.splitext(name[:-3] if name.lower().endswith(".gz") else name)
+    return stem, suffix.lower()
+
+
+def by_suffix(path: str) -> str | None:
+    suffix = split_name(path)[1]
+    return next((name for name, entry in FORMATS.items() if suffix in entry.suffixes), None)
+
+
+def by_content(head: bytes, size: int) -> str | None:
+    return next((name for name, entry in FORMATS.items() if entry.sniff(head, size)), None)
+
+
+def refuse_by_name(path: str, head: bytes) -> None:
+    for magic, what in _REFUSED.items():
+        if head.startswith(magic):
+            raise FormatError(f"{path}: the file is {what}")
+
+
+def recognise(source: Source, hints: Hints) -> str:
+    """The name of the file's format, or one of `LISTS`."""
+    head, suffix = source.peek(0, HEAD), split_name(source.path)[1]
+    name = by_content(head, source.size)
+    if hints.raw is not None and suffix not in (".scp", ".lst"):
+        # Short magic numbers do turn up among the floats of 100,000 files, so the suffix must agree.
+        return name if name == "npy" or (name and name == by_suffix(source.path)) else "raw"
+    if name:
+        return name
+    refuse_by_name(source.path, head)
+    if _HTS_LABEL.match(head) and suffix == ".lab":
+        raise FormatError(f"{source.path}: the file is an HTS or HTK label in text, not features")
+    if suffix[1:] in LISTS and not archive.sniff_arrays(head, source.size):
+        return suffix[1:]
+    name = by_suffix(source.path)
+    if archive.sniff_text(head, source.size) and (name in (None, "ark") or len(head) > 16):
+        return "scp" if hints.kind not in records.WORD_KINDS and lists.sniff_scp(head, source.path) else "ark"
+    if name:
+        return name
+    raise FormatError(
+        f"{source.path}: the format is unknown (the file starts {head[:12]!r}); it may be truncated, "
+        "or for headerless floats pass raw=(dtype, width)"
+    )

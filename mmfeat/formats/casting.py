@@ -1,0 +1,39 @@
+"""Converting values to the dtype that a format stores, without losing any."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+
+
+def numeric(value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"is not an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"has the dtype {array.dtype}, and this format holds only real numbers")
+    return array
+
+
+def exactly(value: Any, dtype: Any) -> np.ndarray:
+    """`value` as a C-order array of `dtype`, or a `UsageError` if that would change it."""
+    array = numeric(value)
+    if array.dtype == dtype:
+        return np.asarray(array, order="C")
+    with warnings.catch_warnings(action="ignore"):
+        cast = np.asarray(array, dtype, order="C")
+        kept = (
+            np.array_equal(cast.astype(array.dtype), array, equal_nan=True)
+            and ((cast < 0) == (array < 0)).all()
+        )
+    if not kept:
+        raise UsageError(
+            f"is {array.dtype} with values that {cast.dtype.name} cannot hold exactly; "
+            f"if the loss is intended, pass it through .astype({cast.dtype.name!r})"
+        )
+    return cast

@@ -1,0 +1,215 @@
+"""A codec turns a record's bytes into its value. Most records are plain arrays and need only `Dense`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ..errors import Damage, Truncated
+from ..sources.base import Buffer, Spans
+from ..sources.maps import view
+
+MAX_RANK = 32
+# A record with no values takes no room in its file, so the file's size does not bound its shape.
+MAX_EMPTY_EXTENT = (1 << 31) - 1
+
+
+class Codec:
+    """How records of one layout are read.
+
+    An instance is made from five plain values, which sidecars store. Only the first two dimensions,
+    `rows` and `cols`, are left to each record. Methods take a buffer and the record's position in it.
+
+    Attributes
+    ----------
+    name
+        What `info` reports, such as ``CM2``.
+    head
+        How many of the record's first bytes are its header. They are compared on every read.
+    inner
+        The dimensions after the second.
+    """
+
+    classes: ClassVar[dict[str, type[Codec]]] = {}
+    family: ClassVar[str]
+    """The class's name in sidecars."""
+    is_view: ClassVar[bool] = False
+    by_rows: ClassVar[bool] = True
+    """Whether `decode` can give a range of rows."""
+    is_array: ClassVar[bool] = True
+    header_decides: ClassVar[bool] = False
+    """Whether two records with the same header have the same size and shape."""
+
+    def __init_subclass__(cls, family: str | None = None) -> None:
+        if family is not None:
+            cls.family = family
+            Codec.classes[family] = cls
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        self.spec = (self.family, name, dtype, head, ndim, inner)
+        self.name = name
+        self.dtype = np.dtype(dtype) if dtype[0] != "[" else _record_dtype(dtype)
+        self.head = head
+        self.ndim = ndim
+        self.inner = inner
+
+    @classmethod
+    def of(cls, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...] = ()) -> Self:
+        return codec_from(cls.family, name, dtype, head, ndim, inner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return codec_from, self.spec
+
+    def shape(self, rows: int, cols: int) -> tuple[int, ...]:
+        return (rows, cols, *self.inner) if self.ndim > 1 else (rows,) * self.ndim
+
+    def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
+        """The bytes that rows `start` to `stop` need, or None for the whole record."""
+        return None
+
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        """Rows `start` to `stop`. May raise `Damage`."""
+        raise NotImplementedError
+
+    def decode_block(
+        self,
+        buffer: Buffer,
+        pos: int,
+        nbytes: int,
+        rows: int,
+        cols: int,
+        start: int,
+        left: int,
+        out: np.ndarray,
+    ) -> None:
+        """Fill `out` with the values from row `start` and column `left` on."""
+        values = np.asarray(self.decode(buffer, pos, nbytes, rows, cols, start, start + len(out)))
+        np.copyto(out, values[:, left : left + out.shape[1]] if self.ndim > 1 else values, "same_kind")
+
+    def meta(self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int) -> dict[str, Any]:
+        return {}
+
+    def meta_spans(self, nbytes: int, rows: int, cols: int) -> Spans | None:
+        """The bytes that `meta` needs."""
+        return self.head, self.head, 0, 0, 1
+
+    def decode_many(self, blocks: Blocks) -> bool:
+        """Decode many blocks in one kernel call, or return False to have them decoded one by one."""
+        return False
+
+
+@functools.cache
+def codec_from(family: str, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> Any:
+    return Codec.classes[family](name, dtype, head, ndim, inner)
+
+
+def _record_dtype(description: str) -> np.dtype:
+    import ast
+
+    return np.lib.format.descr_to_dtype(ast.literal_eval(description))
+
+
+class Record(NamedTuple):
+    """What a parser learns of a record without decoding it. A scalar has one row, a vector one column."""
+
+    codec: Codec
+    nbytes: int
+    rows: int = 1
+    cols: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codec.shape(self.rows, self.cols)
+
+    def decode(self, buffer: Buffer, pos: int) -> Any:
+        return self.codec.decode(buffer, pos, self.nbytes, self.rows, self.cols, 0, self.rows)
+
+
+class Blocks(NamedTuple):
+    """Blocks of `width` columns to decode, as int64 arrays. `addresses` and `outs` are raw addresses."""
+
+    addresses: np.ndarray
+    nbytes: np.ndarray
+    rows: np.ndarray
+    cols: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    lefts: np.ndarray
+    outs: np.ndarray
+    width: int
+    dtype: np.dtype
+
+
+class Dense(Codec, family="dense"):
+    """A header, then the values in C order."""
+
+    is_view = True
+    header_decides = True
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        super().__init__(name, dtype, head, ndim, inner)
+        self.cell = self.dtype.itemsize * math.prod(inner)
+
+    def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
+        pitch = cols * self.cell
+        return self.head, self.head + start * pitch, (stop - start) * pitch, 0, 1
+
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        ndim = self.ndim
+        shape = (stop - start, cols, *self.inner) if ndim > 1 else (stop - start,) if ndim else ()
+        return view(buffer, pos + self.head + start * cols * self.cell, shape, self.dtype)
+
+    def decode_many(self, blocks: Blocks) -> bool:
+        if type(self).decode is not Dense.decode or blocks.dtype != self.dtype:
+            return False
+        from .copy_kernels import copy_many
+
+        return copy_many(self.head, self.cell, *blocks[:-1])
+
+
+class ColumnMajor(Dense, family="fortran"):
+    """A header, then the values in Fortran order."""
+
+    def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
+        size = self.dtype.itemsize
+        return (
+            self.head,
+            self.head + start * size,
+            (stop - start) * size,
+            rows * size,
+            cols * self.cell // size,
+        )
+
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        whole = self.shape(rows, cols)
+        strides = tuple(self.dtype.itemsize * math.prod(whole[:axis]) for axis in range(self.ndim))
+        shape = self.shape(stop - start, cols)
+        return view(buffer, pos + self.head + start * self.dtype.itemsize, shape, self.dtype, strides)
+
+
+def array_record(
+    name: str, dtype: str, head: int, shape: tuple[int, ...], family: type[Codec] = Dense
+) -> Record:
+    """The record of an array whose values follow its header with no gaps."""
+    if len(shape) > MAX_RANK:
+        raise Damage(f"has {len(shape)} dimensions, and the limit is {MAX_RANK}")
+    count = math.prod(shape)
+    if min(shape, default=0) < 0 or (not count and math.prod(filter(None, shape)) > MAX_EMPTY_EXTENT):
+        raise Damage(f"has the impossible shape {shape}; the file is damaged")
+    codec = family.of(name, dtype, head, len(shape), shape[2:])
+    return Record(codec, head + count * codec.dtype.itemsize, *shape[:2])
+
+
+def need(pos: int, nbytes: int, end: int) -> None:
+    """Raise `Truncated` unless `nbytes` from `pos` lie before `end`."""
+    if pos + nbytes > end:
+        raise Truncated(nbytes, end - pos)

@@ -1,0 +1,208 @@
+"""Kaldi's objects made of tagged numbers (``util/kaldi-holder-inl.h``, ``hmm/posterior.cc``).
+
+A cell is ``04`` and an i32 or f32, or ``08`` and an f64. After the marker ``\\0B``:
+
+    scalar             one cell; a bool is the byte T or F instead
+    int vector         n, n cells; in a keyless file also packed, as n and then n bare i32
+    pairs              n, 2n cells
+    vector of vectors  n, n times (m, m cells)
+    posterior          n, n times (m, m times (id, weight))
+
+Nothing says which of these a record is. No key starts with a tag, so its end is certain; `parse` lists
+the kinds that fit, and the archive's other records decide between them.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from typing import Any
+
+import numpy as np
+
+from ...errors import Damage, Truncated
+from ...jit import dual
+from ...sources.base import Buffer, Spans
+from ..codec import Codec, Record, need
+from ..sparse import Sparse
+
+Readings = dict[str, Record]
+"""The records that some bytes could be, by kind, the likeliest first."""
+
+CELL = np.dtype([("tag", "u1"), ("value", "<i4")])
+INT = struct.Struct("<Bi")
+_CELLS = re.compile(rb"(?:\x04....|\x08........){1,4096}", re.DOTALL)
+_INT32 = np.dtype("<i4")
+# Read as float32, a smaller magnitude would be subnormal or NaN.
+_SURELY_INT = 1 << 23
+
+
+def read_cells(buffer: Buffer, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every cell read as an int and as a real. A double's int is -1."""
+    count, rest = divmod(stop - start, 5)
+    if not rest and buffer[start:stop:5].count(4) == count:
+        ints = np.ndarray(count, _INT32, buffer, start + 1, 5).copy()
+        return ints, ints.view("<f4")
+    cells = re.findall(rb"\x04....|\x08........", buffer[start:stop], re.DOTALL)
+    return (
+        np.array([INT.unpack(cell)[1] if len(cell) == 5 else -1 for cell in cells], _INT32),
+        np.array([struct.unpack("<xf" if len(cell) == 5 else "<xd", cell)[0] for cell in cells]),
+    )
+
+
+@dual("boolean(int32[::1], int64, int64[::1])", limit=1_000_000)
+def _find_lists(ints: Any, step: int, heads: Any) -> bool:
+    """Note where each counted list of `step`-cell items starts. True if the last ends with the cells."""
+    at = 1
+    for i in range(len(heads)):
+        if at >= len(ints) or ints[at] < 0:
+            return False
+        heads[i] = at
+        at += 1 + step * ints[at]
+    return at == len(ints)
+
+
+def _lists(ints: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The lists' boundaries among the items, and which cells are items."""
+    if not 0 <= ints[0] < len(ints):
+        return None
+    heads = np.empty(ints[0], np.int64)
+    if not _find_lists(len(heads), ints, step, heads):
+        return None
+    is_item = np.ones(len(ints), bool)
+    is_item[0] = is_item[heads] = False
+    return np.concatenate(([0], np.cumsum(ints[heads]))), is_item
+
+
+def split_lists(values: np.ndarray, bounds: Any) -> tuple[np.ndarray, ...]:
+    values.setflags(False)
+    return tuple(values[low:high] for low, high in zip(bounds[:-1], bounds[1:], strict=True))
+
+
+class IntVector(Codec, family="ints"):
+    def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
+        return self.head, self.head + 5 * start, 5 * (stop - start), 0, 1
+
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        if start == stop:
+            return np.empty(0, _INT32)
+        return np.ndarray(stop - start, _INT32, buffer, pos + self.head + 5 * start + 1, 5).copy()
+
+
+class PackedInts(Codec, family="packed-ints"):
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        return np.frombuffer(buffer, _INT32, stop - start, pos + self.head + 4 * start).copy()
+
+
+class Scalar(Codec, family="scalar"):
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        if self.dtype == bool:
+            return np.bool_(buffer[pos + 2] == ord("T"))
+        return np.frombuffer(buffer, self.dtype, 1, pos + 3)[0]
+
+
+class Pairs(Codec, family="pairs"):
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        ints, reals = read_cells(buffer, pos + 2, pos + nbytes)
+        return (ints if self.dtype == _INT32 else reals)[1:].reshape(rows, 2)[start:stop]
+
+
+class Lists(Codec, family="lists"):
+    is_array = False
+
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        ints, _ = read_cells(buffer, pos + 2, pos + nbytes)
+        if (lists := _lists(ints, 1)) is None:
+            raise Damage("is no longer a vector of vectors")
+        return split_lists(ints[lists[1]], lists[0][start : stop + 1].tolist())
+
+
+class Posterior(Codec, family="posterior"):
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        ints, reals = read_cells(buffer, pos + 2, pos + nbytes)
+        if (lists := _lists(ints, 2)) is None:
+            raise Damage("is no longer a posterior")
+        bounds, is_item = lists
+        weights = reals[is_item][1::2].astype(np.float32)
+        return Sparse(bounds, ints[is_item][::2].copy(), weights, (rows, cols)).rows(start, stop)
+
+
+INTS = IntVector.of("ints", "<i4", 7, 1)
+PACKED_INTS = PackedInts.of("ints", "<i4", 7, 1)
+BOOL = Scalar.of("bool", "?", 2, 0)
+_INT, _FLOAT, _DOUBLE = (
+    Scalar.of("int", "<i4", 3, 0),
+    Scalar.of("real", "<f4", 3, 0),
+    Scalar.of("real", "<f8", 3, 0),
+)
+_LISTS = Lists.of("lists", "O", 7, 1)
+_POSTERIOR = Posterior.of("posterior", "<f4", 7, 2)
+
+
+def _int_or_real(ints: np.ndarray, as_int: Readings, as_real: Readings) -> Readings:
+    """Both readings, or only the real one where there are doubles."""
+    if next(iter(as_real.values())).codec.dtype.itemsize == 8:
+        return as_real
+    return as_int | as_real if (np.abs(ints.astype(np.int64)) < _SURELY_INT).all() else as_real | as_int
+
+
+def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
+    """Read the cells after the marker at `pos`. Unless `final`, more bytes may follow `end`."""
+    need(pos, 7, end)
+    count = INT.unpack_from(buffer, pos + 2)[1]
+    stop = pos + 7 + 5 * count
+    # The usual case, alignments. Only zeros could also be so many empty lists.
+    if count > 0 and (stop < end and buffer[stop] not in (4, 8) or stop == end and final):  # noqa: RUF021
+        all_ints = buffer[pos + 2 : stop : 5].count(4) == count + 1
+        if all_ints and (buffer[pos + 8] or buffer[pos + 7 : stop].count(0) != 4 * count):
+            return Record(INTS, stop - pos, count)
+    stop = pos + 2
+    while run := _CELLS.match(buffer, stop, end):
+        stop = run.end()
+    if (buffer[stop] in (4, 8)) if stop < end else not final:
+        raise Truncated
+    nbytes = stop - pos
+    ints, reals = read_cells(buffer, pos + 2, stop)
+    count, items, all_ints = int(ints[0]), len(ints) - 1, reals.itemsize == 4
+    readings: Readings = {}
+    if items == count and all_ints:
+        readings["ints"] = Record(INTS, nbytes, count)
+    if not items:
+        real = Record(_FLOAT if all_ints else _DOUBLE, nbytes)
+        readings |= _int_or_real(ints, {"int": Record(_INT, nbytes)}, {"real": real})
+    if items == 2 * count:
+        int_pairs, real_pairs = (Pairs.of("pairs", dtype.str, 7, 2) for dtype in (ints.dtype, reals.dtype))
+        as_int, as_real = Record(int_pairs, nbytes, count, 2), Record(real_pairs, nbytes, count, 2)
+        readings |= _int_or_real(ints, {"pairs": as_int}, {"real-pairs": as_real})
+    if (lists := _lists(ints, 2)) and (ids := ints[lists[1]][::2]).min(initial=0) >= 0:
+        posterior = {"posterior": Record(_POSTERIOR, nbytes, count, int(ids.max(initial=-1)) + 1)}
+        # Pairs fit whenever half the frames are empty, but would mix ids with weights.
+        readings = posterior | readings if len(ids) else readings | posterior
+    if all_ints and _lists(ints, 1):
+        readings["lists"] = Record(_LISTS, nbytes, count)
+    if readings:
+        return readings
+    if stop == end and count > 0:
+        raise Truncated(7 + 5 * count, nbytes) if items < count else Truncated()
+    raise Damage(f"counts {count} items but holds {items} numbers, which fits no kind of record")
+
+
+def encode_ints(values: np.ndarray) -> tuple[Record, list[Any]]:
+    cells = np.empty(len(values), CELL)
+    cells["tag"], cells["value"] = 4, values
+    return Record(INTS, 7 + cells.nbytes, len(values)), [
+        b"\0B" + INT.pack(4, len(values)),
+        cells.view(np.uint8),
+    ]

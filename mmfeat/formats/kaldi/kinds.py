@@ -1,0 +1,101 @@
+"""Settling what kind of record ambiguous bytes are, from the other records of their archive."""
+
+from __future__ import annotations
+
+from ...errors import Damage
+from ..codec import Record
+from .cells import Readings
+
+# What `format=` may name.
+KINDS = (
+    "matrix",
+    "vector",
+    "ints",
+    "int",
+    "real",
+    "bool",
+    "pairs",
+    "real-pairs",
+    "lists",
+    "posterior",
+    "token",
+    "tokens",
+)
+# A cut or damaged record easily looks like one of the others, so only these may share a file.
+_MIXABLE = frozenset({"matrix", "vector", "ints", "posterior", "other"})
+_BY_NAME = dict.fromkeys(("FM", "DM", "CM", "CM2", "CM3"), "matrix") | {"FV": "vector", "DV": "vector"}
+_BY_FILE_NAME = {
+    "text": "token",
+    "utt2spk": "token",
+    "spk2utt": "tokens",
+    "utt2dur": "real",
+    "reco2dur": "real",
+}
+
+
+def kind_by_name(name: str) -> str | None:
+    """The kind that Kaldi's data folders give a file of this name."""
+    return _BY_FILE_NAME.get(name.removesuffix(".gz"))
+
+
+def readings_of(parsed: Record | Readings) -> Readings:
+    if isinstance(parsed, dict):
+        return parsed
+    name = parsed.codec.name.removeprefix("text-")
+    return {name if name in KINDS else _BY_NAME.get(name, "other"): parsed}
+
+
+class Kinds:
+    """The kinds that fit every record so far."""
+
+    def __init__(self, kind: str | None) -> None:
+        self.given = kind
+        self.viable = {kind} if kind else None
+        self._mixed = False
+
+    def hint(self) -> str | None:
+        """The kind to tell the parser."""
+        return self.given or ("bool" if self.viable == {"bool"} else None)
+
+    def admit(self, readings: Readings) -> None:
+        """Narrow the kinds down by one more record."""
+        if self.viable is None:
+            self.viable = set(readings)
+            return
+        common = self.viable & readings.keys()
+        # One bad line must not turn a table of numbers into a table of words.
+        demoted = common == {"token"} and self.viable != common and not {"bool", "lists"} & self.viable
+        if common and not demoted:
+            self.viable = self.viable if self._mixed else common
+        elif not self.given and self.viable & _MIXABLE and readings.keys() & _MIXABLE:
+            self._mixed = True
+            self.viable = (self.viable & _MIXABLE) | {next(kind for kind in readings if kind in _MIXABLE)}
+        elif self.given:
+            raise Damage(f"reads as {next(iter(readings))!r}, not as {self.given!r}; check format=")
+        else:
+            earlier = next(kind for kind in (*KINDS, "other") if kind in self.viable)
+            raise Damage(
+                f"reads as {next(iter(readings))!r} where the records before it read as {earlier!r}; the "
+                "file is damaged or truncated here, or needs format= (format='token' reads lines as text)"
+            )
+
+    def choose(self, readings: Readings) -> str:
+        """The likeliest of an admitted record's kinds."""
+        return next(kind for kind in readings if kind in (self.viable or ()))
+
+    def settled(self, readings: Readings) -> bool:
+        """Whether later records could hardly change the choice for this one."""
+        open_kinds = (self.viable or set()) & readings.keys()
+        if len(open_kinds) == 1:
+            return True
+        # A long line of integers is an alignment, and a long bracket a vector, if anything ever is.
+        kind = self.choose(readings)
+        return kind in ("ints", "vector") and readings[kind].rows > 16
+
+    def commit(self, readings: Readings) -> str:
+        """`choose` for good: a stream cannot take a record back."""
+        kind = self.choose(readings)
+        if self.viable and len(self.viable & readings.keys()) > 1:
+            self.viable -= readings.keys() - {kind}
+            self.given = self.given or (kind if kind not in _MIXABLE else None)
+        return kind

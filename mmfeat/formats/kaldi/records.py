@@ -1,0 +1,189 @@
+"""One record of an archive: telling from its first bytes what it is, and choosing how to write a value.
+
+Besides Kaldi's own records, kaldiio writes ``NPY`` and ``AUDIO``: the tag, a byte k, a k-byte length, and a
+whole npy or audio file. Its ``PKL`` records, lattices, FSTs, models and rarer objects are refused by name.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from ...errors import Damage, Truncated, UsageError
+from ...sources.base import Buffer, Source
+from .. import npy
+from ..casting import exactly, numeric
+from ..codec import Codec, Record, need
+from . import audio, cells, examples, matrix, sparse_matrix, text
+from .cells import Readings
+
+FST_MAGIC = b"\xd6\xfd\xb2\x7e"
+WAVE = rb"RIF[FX][\0-\xff]{4}WAVE"
+_UNMARKED = re.compile(
+    rb"(%s)|(NPY[\1-\10])|(AUDIO[\1-\10])|(fLaC[\0\x80])|(PKL\x80)|(%s)" % (WAVE, FST_MAGIC)
+)
+_CUT_TAG = re.compile(rb"(?:\0|RI?|RIF(?:[FX][\0-\xff]{0,7})?|NP?|NPY|AU?|AUDI?|AUDIO|PK?|PKL)\Z")
+_REFUSED = {
+    b"<NnetExample>": "an nnet2 example",
+    b"<DiscriminativeNnetExample>": "an nnet2 discriminative example",
+    b"<Nnet3DiscriminativeEg>": "a discriminative example",
+    b"<RnnlmExample>": "an RNNLM example",
+    b"<Supervision>": "a bare chain supervision",
+    b"FP ": "a packed matrix",
+    b"DP ": "a packed matrix",
+    b"\x14\x11\x22\x20": "a kaldi_native_io blob",
+    b"ContextDependency": "a Kaldi decision tree",
+    b"<": "a Kaldi model",
+}
+WORD_KINDS = ("token", "tokens")
+
+
+def _marked(
+    buffer: Buffer, pos: int, end: int, final: bool, kind: str | None, alone: bool
+) -> Record | Readings:
+    """Any record that starts with the binary marker, other than a matrix or vector."""
+    need(pos, 3, end)
+    first = buffer[pos + 2]
+    if first in (4, 8):
+        if alone and first == 4 and end >= pos + 7:
+            count = cells.INT.unpack_from(buffer, pos + 2)[1]
+            if not final:
+                raise Truncated
+            if count > 0 and end - pos == 7 + 4 * count:
+                return Record(cells.PACKED_INTS, end - pos, count)
+        return cells.parse(buffer, pos, end, final)
+    start = buffer[pos + 2 : min(end, pos + 34)]
+    if start.startswith((b"SV ", b"SM ")):
+        return sparse_matrix.parse(buffer, pos, end, 2)
+    if start.startswith(examples.OPENINGS):
+        return examples.parse(buffer, pos, end)
+    if start.startswith(npy.MAGIC):
+        return npy.parse(buffer, pos, end, name="NPY", prefix=2)
+    if len(start) < 32 and not final:
+        raise Truncated
+    # At the end of a file, F is a whole bool but also a cut FM. Only earlier bools make it the former.
+    cut = start in (b"F", b"FM", b"FV") and kind != "bool"
+    if first in b"TF" and not cut and not start.startswith(b"FP "):
+        return Record(cells.BOOL, 3)
+    if any(token.startswith(start) for token in (*matrix.MARKED, *examples.OPENINGS, b"SV ", b"SM ")):
+        raise Truncated
+    for token, what in _REFUSED.items():
+        if start.startswith(token):
+            raise Damage(f"is {what}, which mmfeat does not read (it starts {start[:24]!r})")
+    raise Damage(f"is of an unknown kind: after the binary marker comes {start[:8]!r}")
+
+
+def _unmarked(which: int, buffer: Buffer, pos: int, end: int, final: bool, alone: bool) -> Record:
+    if which == 1:
+        return audio.parse_wave(buffer, pos, end, final, alone=alone)
+    if which in (2, 3):
+        at = pos + (4 if which == 2 else 6)
+        start = at + buffer[at - 1]
+        need(pos, start - pos, end)
+        stop = start + int.from_bytes(buffer[at:start], "little")
+        if which == 2:
+            record = npy.parse(buffer, pos, end, name="NPY", prefix=start - pos)
+        else:
+            need(pos, stop - pos, end)
+            if not re.match(WAVE, buffer[start : min(stop, start + 12)]):
+                return audio.parse_encoded(buffer, pos, stop, "AUDIO")
+            record = audio.parse_wave(buffer, pos, stop, True, alone=True, name="AUDIO")
+        if record.nbytes > stop - pos or (which == 2 and record.nbytes < stop - pos):
+            raise Damage(f"has a length of {stop - start} bytes that does not fit its content")
+        return record._replace(nbytes=stop - pos)
+    if which == 4:
+        if not alone:
+            raise Damage("is bare FLAC, whose end cannot be found inside an archive")
+        if not final:
+            raise Truncated
+        return audio.parse_encoded(buffer, pos, end, "flac")
+    if which == 5:
+        raise Damage("is a pickle, which mmfeat never loads because that would run code")
+    what = "a lattice" if b"lattice" in buffer[pos : pos + 48] else "an FST"
+    raise Damage(f"is {what}, which mmfeat does not read")
+
+
+def parse(
+    buffer: Buffer, pos: int, end: int, final: bool, kind: str | None, alone: bool
+) -> Record | Readings:
+    """Describe the record at `pos`, without reading values that its header accounts for.
+
+    Unless `final`, more bytes may follow `end`. A record that is `alone` has a file to itself.
+    """
+    start = buffer[pos : pos + 5]
+    if start[:2] == matrix.MARKER:
+        if (codec := matrix.MARKED.get(start[2:])) is None:
+            return _marked(buffer, pos, end, final, kind, alone)
+        record = matrix.parse(codec, buffer, pos, end)
+        if not record.cols and not final:
+            need(pos, codec.head + 4, end)  # An empty compressed matrix may have four bytes more.
+        return record
+    if kind in WORD_KINDS:
+        return text.parse_words(buffer, pos, end, final)
+    if found := _UNMARKED.match(buffer, pos, end):
+        return _unmarked(found.lastindex or 0, buffer, pos, end, final, alone)
+    if _CUT_TAG.match(buffer, pos, end) and (buffer[end - 1] != 10 or not final):
+        raise Truncated
+    return text.parse(buffer, pos, end, final)
+
+
+def parse_at(source: Source, offset: int, kind: str | None, *, alone: bool = False, keep: int = 0) -> Any:
+    """`parse`, fetching as many bytes as it needs. The `keep` bytes before `offset` stay in the window."""
+    wanted = source.glance
+    while True:
+        buffer, base = source.ahead(offset - keep, keep + wanted)
+        end = len(buffer)
+        final = base + end >= source.size
+        try:
+            return parse(buffer, offset - base, end, final, kind, alone)
+        except Truncated as cut:
+            if final:
+                raise
+            wanted = max(cut.needed or 2 * (base + end - offset), base + end - offset + 1)
+
+
+def is_native(codec: Codec) -> bool:
+    """Whether the record's bytes, put after a key, are a record of an archive."""
+    name = codec.name
+    foreign = name.startswith(("npy", "npz", "filetensor", "fec", "raw", "htk", "flac"))
+    return not foreign and codec is not cells.PACKED_INTS
+
+
+def _tagged(tag: bytes, pieces: list[Any], nbytes: int) -> tuple[Record, list[Any]]:
+    length = nbytes.to_bytes(max(1, (nbytes.bit_length() + 7) // 8), "little")
+    first = tag + bytes([len(length)]) + length + pieces[0]
+    return _unmarked(2 if tag == b"NPY" else 3, first, 0, len(first), True, False), [first, *pieces[1:]]
+
+
+def encode_npy(value: Any) -> tuple[Record, list[Any]]:
+    record, pieces = npy.encode(value, {})
+    return _tagged(b"NPY", pieces, record.nbytes)
+
+
+def encode_audio(value: Any, rate: int, **options: Any) -> tuple[Record, list[Any]]:
+    file = audio.encode_file(value, rate, **options)
+    return _tagged(b"AUDIO", [file], len(file))
+
+
+def encode(
+    value: Any, meta: dict[str, Any], *, compress: int | None = None, as_text: bool = False
+) -> tuple[Record, list[Any]]:
+    """A wave if `meta` has a rate, else a matrix, a vector or an int vector, by rank and dtype."""
+    if "rate" in meta:
+        if as_text:
+            raise UsageError("is a wave, which has no text form")
+        return audio.encode_wave(value, meta["rate"])
+    array = numeric(value)
+    if array.ndim not in (1, 2) or max(array.shape) >= 1 << 31:
+        raise UsageError(f"has the shape {array.shape}, and an archive holds matrices and vectors")
+    if array.ndim == 2 and compress:
+        return matrix.encode_compressed(array, compress)
+    if array.ndim == 1 and array.dtype.kind != "f":
+        array = exactly(array, "<i4")
+    else:
+        array = exactly(array, np.float64 if np.result_type(array, np.float32).itemsize > 4 else np.float32)
+    if as_text:
+        return text.encode(array)
+    return cells.encode_ints(array) if array.dtype.kind == "i" else matrix.encode_plain(array)

@@ -1,0 +1,259 @@
+"""Kaldi's records in text form, and the tables of a data folder.
+
+    matrix             [, rows ended by newlines or semicolons, ]
+    vector             [ 1 2 ] on one line
+    posterior          [ id weight id weight ] for each frame, on one line
+    sparse             rows=2 dim=6 [ 0 0.5 ] dim=6 [ ]; a vector is one dim=6 [ ... ]
+    bare lines         a scalar, a bool, numbers, pairs (1 2 ; 3 4), lists (1 2 ; 3 ;), or any words
+
+A line often fits several kinds; `parse` lists them, and the archive's other records decide.
+Examples, lattices and FSTs in text form are refused.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+
+from ...errors import Damage, Truncated
+from ...sources.base import Buffer
+from ..codec import Codec, Record
+from ..listing import decode_key
+from ..sparse import Sparse
+from .cells import Readings, split_lists
+from .numbers import REAL, read_numbers
+
+_FLOAT32, _INT32 = np.dtype("<f4"), np.dtype("<i4")
+_OPEN = re.compile(rb"[ \t\r]*(?:\n\s*(?=\[\s))?\[")
+LINE = rb"[^\0-\x08\n\x0e-\x1f]*"
+_LINE = re.compile(LINE)
+_LINE_END = re.compile(rb"[ \t\r]*(?:\n|\Z)")
+_FST_ARC = re.compile(rb"\n\d+\t\d+\t\S+\t|\n\d+\t\S*,")
+# A leading zero makes a name of a number, as in speaker 0042.
+_ZERO_LED = re.compile(rb"0(?<![^\s;]0)\d")
+_STRAY_SIGN = re.compile(rb"[-+](?:(?!\d)|(?<=\d.))")
+_REAL = re.compile(REAL)
+_GROUP = re.compile(rb"\s*(?:dim=(\d{1,9})\s+)?\[([^\[\]]*)\]")
+_SPARSE_ROWS = re.compile(rb"\s*rows=(\d{1,9})(?!\S)")
+
+
+def _rows_of(body: bytes) -> list[bytes]:
+    return [row for row in body.replace(b";", b"\n").split(b"\n") if row and not row.isspace()]
+
+
+def _all_ints(text: bytes) -> bool:
+    others = text.translate(None, b"0123456789 \t\r\n;")
+    return not others or not (others.strip(b"+-") or _STRAY_SIGN.search(text))
+
+
+def _flat(text: bytes, dtype: np.dtype) -> np.ndarray:
+    words = text.replace(b";", b" ").split()
+    return read_numbers(b" ".join(words), 1, len(words), dtype)
+
+
+class TextArray(Codec, family="text"):
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        body = bytes(buffer[pos : pos + nbytes]).strip(b"[] \t\r\n")
+        if self.ndim == 0:
+            if self.dtype == bool:
+                return np.bool_(body == b"T")
+            return read_numbers(body, 1, 1, self.dtype)[0]
+        if self.ndim == 1:
+            return read_numbers(body, 1, rows, self.dtype)[start:stop]
+        if stop - start < rows:
+            body = b"\n".join(_rows_of(body)[start:stop])
+        return read_numbers(body, stop - start, cols, self.dtype, start).reshape(stop - start, cols)
+
+
+class TextLists(Codec, family="text-lists"):
+    is_array = False
+
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        lists = buffer[pos : pos + nbytes].split(b";")[start:stop]
+        bounds = [0, *itertools.accumulate(len(text.split()) for text in lists)]
+        return split_lists(_flat(b" ".join(lists), _INT32), bounds)
+
+
+class Token(Codec, family="token"):
+    by_rows = False
+    is_array = False
+
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        line = buffer[pos : pos + nbytes]
+        return [decode_key(word) for word in line.split()] if self.ndim else decode_key(line.strip())
+
+
+def _read_sparse(line: bytes) -> Sparse:
+    """A posterior, a sparse matrix or a sparse vector."""
+    line = line.rstrip()
+    counted = _SPARSE_ROWS.match(line)
+    at, groups, dims = counted.end() if counted else 0, [], set()
+    while at < len(line):
+        if not (group := _GROUP.match(line, at)):
+            raise Damage(f"has {line[at : at + 20]!r} where a bracketed list should be")
+        dims.add(group[1])
+        groups.append(group[2].split())
+        at = group.end()
+    if (
+        len(dims) > 1
+        or any(len(group) % 2 for group in groups)
+        or (counted and int(counted[1]) != len(groups))
+    ):
+        raise Damage("has an id without a value, rows of different widths, or fewer rows than it counts")
+    words = [word for group in groups for word in group]
+    ids, values = _flat(b" ".join(words[::2]), _INT32), _flat(b" ".join(words[1::2]), _FLOAT32)
+    dim = next(iter(dims), None)
+    width = int(ids.max(initial=-1)) + 1 if dim is None else int(dim)
+    if ids.min(initial=0) < 0 or ids.max(initial=-1) >= width or len(ids) != len(values):
+        raise Damage("has an id that is negative or beyond its width")
+    indptr = np.array([0, *itertools.accumulate(len(group) // 2 for group in groups)])
+    is_vector = dim is not None and not counted and len(groups) == 1
+    return Sparse(indptr, ids, values, (width,) if is_vector else (len(groups), width))
+
+
+class TextSparse(Codec, family="text-sparse"):
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        return _read_sparse(buffer[pos : pos + nbytes]).rows(start, stop)
+
+
+MATRIX = TextArray.of("text-matrix", "<f4", 0, 2)
+VECTOR = TextArray.of("text-vector", "<f4", 0, 1)
+INTS = TextArray.of("text-ints", "<i4", 0, 1)
+INT = TextArray.of("text-int", "<i4", 0, 0)
+REAL_SCALAR = TextArray.of("text-real", "<f4", 0, 0)
+TOKEN = Token.of("token", "O", 0, 0)
+_TOKENS = Token.of("tokens", "O", 0, 1)
+_BOOL = TextArray.of("text-bool", "?", 0, 0)
+_PAIRS, _REAL_PAIRS = TextArray.of("text-pairs", "<i4", 0, 2), TextArray.of("text-pairs", "<f4", 0, 2)
+_LISTS = TextLists.of("text-lists", "O", 0, 1)
+_POSTERIOR = TextSparse.of("text-posterior", "<f4", 0, 2)
+
+
+def _sparse_record(line: bytes, name: str, nbytes: int) -> Record:
+    shape = _read_sparse(line).shape
+    return Record(TextSparse.of(name, "<f4", 0, len(shape)), nbytes, *shape)
+
+
+def _line_stop(buffer: Buffer, pos: int, end: int, final: bool) -> int:
+    """The position after the line's newline."""
+    stop = _LINE.match(buffer, pos, end).end()  # type: ignore[union-attr]
+    if stop == end:
+        if not final:
+            raise Truncated
+        return stop
+    if buffer[stop] != 10:
+        raise Damage(f"is neither text nor a known binary record: it starts {buffer[pos : pos + 12]!r}")
+    return stop + 1
+
+
+def _bracketed(buffer: Buffer, pos: int, body_start: int, end: int, final: bool) -> Record | Readings:
+    close = buffer.find(b"]", body_start, end)
+    if buffer.find(b"[", body_start, end if close < 0 else close) >= 0:
+        raise Damage("lacks its closing ']'")
+    if close < 0:
+        raise Truncated
+    body = buffer[body_start:close]
+    line_end = _LINE_END.match(buffer, close + 1, end)
+    if line_end and line_end.end() == end and not final and buffer[end - 1] != 10:
+        raise Truncated
+    nbytes = (line_end.end() if line_end else close + 1) - pos
+    rows = _rows_of(body)
+    cols = len(rows[0].split()) if rows else 0
+    as_matrix = Record(MATRIX, nbytes, len(rows), cols)
+    if b"\n" in body or b";" in body:
+        return as_matrix
+    if not line_end and _GROUP.match(buffer, close + 1, end):
+        stop = _line_stop(buffer, pos, end, final)
+        return _sparse_record(buffer[pos:stop], "text-posterior", stop - pos)
+    if not line_end and not final and buffer.find(b"\n", close, end) < 0:
+        raise Truncated
+    readings = {"vector": Record(VECTOR, nbytes, cols), "matrix": as_matrix}
+    if _all_ints(body):
+        readings["ints"] = Record(INTS, nbytes, cols)
+    ids = body.split()[::2]
+    if cols % 2 == 0 and all(map(bytes.isdigit, ids)) and max(map(len, ids), default=0) < 10:
+        readings["posterior"] = Record(_POSTERIOR, nbytes, 1, max(map(int, ids), default=-1) + 1)
+    return readings
+
+
+def _bare(line: bytes, nbytes: int) -> Readings:
+    words = line.replace(b";", b" ").split()
+    count = len(words)
+    ints = _all_ints(line)
+    reals = (ints or all(map(_REAL.fullmatch, words))) and not _ZERO_LED.search(line)
+    readings: Readings = {}
+    if reals and b";" not in line:
+        if count == 1:
+            readings |= {"int": Record(INT, nbytes)} if ints else {}
+            readings["real"] = Record(REAL_SCALAR, nbytes)
+        readings |= {"ints": Record(INTS, nbytes, count)} if ints else {}
+        readings["vector"] = Record(VECTOR, nbytes, count)
+    if reals:
+        groups = line.split(b";")
+        if not line.strip() or all(len(group.split()) == 2 for group in groups):
+            readings |= {"pairs": Record(_PAIRS, nbytes, count // 2, 2)} if ints else {}
+            readings["real-pairs"] = Record(_REAL_PAIRS, nbytes, count // 2, 2)
+        if ints and not groups[-1].strip():
+            readings["lists"] = Record(_LISTS, nbytes, len(groups) - 1)
+    if not line.strip():
+        readings["posterior"] = Record(_POSTERIOR, nbytes, 0, 0)
+    if words in ([b"T"], [b"F"]):
+        readings["bool"] = Record(_BOOL, nbytes)
+    readings["token"] = Record(TOKEN, nbytes)
+    return readings
+
+
+def parse_words(buffer: Buffer, pos: int, end: int, final: bool) -> Readings:
+    """The line at `pos` as words, whatever it looks like."""
+    nbytes = _line_stop(buffer, pos, end, final) - pos
+    count = len(buffer[pos : pos + nbytes].split())
+    return {"token": Record(TOKEN, nbytes), "tokens": Record(_TOKENS, nbytes, count)}
+
+
+def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
+    """Read the text record at `pos`. Unless `final`, more bytes may follow `end`."""
+    # A bracket that opens a word, as in a transcript's [noise], opens no array.
+    opening = _OPEN.match(buffer, pos, end)
+    if opening and not buffer[opening.end() : opening.end() + 1].isalpha():
+        return _bracketed(buffer, pos, opening.end(), end, final)
+    stop = _line_stop(buffer, pos, end, final)
+    line = buffer[pos:stop]
+    start = line.lstrip()[:24]
+    if not start:
+        if stop + 64 > end and not final:
+            raise Truncated
+        if _FST_ARC.match(buffer, stop - 1, end):
+            raise Damage("is a lattice or FST in text form, which mmfeat does not read")
+    if start.startswith((b"rows=", b"dim=")):
+        return _sparse_record(line, "text-sparse", stop - pos)
+    if start.startswith((b"<Nnet", b"<Supervision>", b"<DiscriminativeNnet", b"<RnnlmExample>")):
+        raise Damage("is an example in text form; make it binary with nnet3-copy-egs or nnet3-chain-copy-egs")
+    return _bare(line, stop - pos)
+
+
+def encode(values: np.ndarray) -> tuple[Record, list[Any]]:
+    """A matrix, vector or int vector as Kaldi prints it, but with the digits that keep every bit."""
+    pattern = b"%d " if values.dtype.kind == "i" else b"%.9g " if values.itemsize == 4 else b"%.17g "
+    row = pattern * values.shape[-1]
+    numbers = tuple(values.ravel().tolist())
+    if values.dtype.kind == "i":
+        codec, text = INTS, row % numbers + b"\n"
+    elif values.ndim == 1 or not values.size:
+        codec, text = (
+            MATRIX if values.ndim == 2 else VECTOR,
+            b" [ %s]\n" % (row % numbers if numbers else b""),
+        )
+    else:
+        codec, text = MATRIX, b" [%s]\n" % ((b"\n  " + row) * len(values) % numbers)
+    return Record(codec, len(text), *(values.shape if values.size else (0,) * values.ndim)), [text]

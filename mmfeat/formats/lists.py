@@ -1,0 +1,221 @@
+"""Files that list where records are: Kaldi's scp (``util/kaldi-io.cc``) and Merlin-style ``.lst`` lists.
+
+    scp   key location    the location is path, path:offset or `command |`, each perhaps with
+                          [first:last] or [first:last,first:last], both ends included
+    lst   id inputs_path [labels_path]
+
+Lines are split with NumPy, a megabyte at a time, so that no Python object is made for most of them.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..errors import FormatError, UsageError
+from ..sources.base import Source
+from .kaldi.archive import BOM, KEY
+from .listing import MAX_KEY, ROW, Listing, checksums
+
+KEYLESS = -1
+"""The offset of a line that names a whole file or a command."""
+MAX_LOCATION = 1 << 16
+COLUMNS = ("inputs", "labels")
+
+_CHUNK = 1 << 20
+_MAX_DIGITS = 18
+_AXIS = rb"\s*(?:(\d{1,18})\s*:\s*(\d{1,18})|:)\s*"
+_RANGED = re.compile(rb"([^\[]+?)\s*\[%s(?:,%s)?\]" % (_AXIS, _AXIS))
+_SCP_LINE = re.compile(
+    rb"\s*%s[ \t]+(?:(\S[^\0\n]*):\d+(?:\[[\d:, ]+\])?|[^\0\n]*\||(\S[^\0\n]*?))[ \t\r]*(?:\n|\Z)" % KEY
+)
+
+
+def sniff_scp(head: bytes, path: str) -> bool:
+    """Whether the first line's value looks like a location rather than like words."""
+    line = _SCP_LINE.match(head.removeprefix(BOM))
+    if not line:
+        return False
+    named = os.fsdecode(line[1] or line[2] or b"")
+    if not named or (line[1] and re.search(r"/|\.\w", named)):
+        return True
+    return any(os.path.isfile(os.path.join(folder, named)) for folder in ("", os.path.dirname(path)))
+
+
+class NoSuchColumn(FormatError):
+    """No line of a list has the column, as a test list has no labels."""
+
+
+class Located(NamedTuple):
+    """A parsed list. A row's `file` counts into `locations`; a command keeps its closing `|`."""
+
+    listing: Listing
+    locations: list[bytes]
+    ranges: np.ndarray | None
+    """For each row, the first row, last row, first column and last column; -1 where open."""
+    command_line: int | None
+
+
+def split_range(location: bytes) -> tuple[bytes, list[int]]:
+    """A location that ends with a bracket, as the rest and the four bounds. Raises ValueError."""
+    found = _RANGED.fullmatch(location)
+    bounds = [-1 if bound is None else int(bound) for bound in found.groups()[1:]] if found else []
+    if not found or bounds[0] > bounds[1] or bounds[2] > bounds[3]:
+        raise ValueError(
+            f"has the range {os.fsdecode(location[location.find(b'[') :][:60])!r}; write [first:last] or "
+            "[first:last,first:last], with both ends included and ':' for a whole axis"
+        )
+    return found[1], bounds
+
+
+def location_of(path: str) -> bytes:
+    """A path as an scp must spell it for Kaldi to take it as that path."""
+    location = os.fsencode(path)
+    if re.search(rb"[\0-\x1f]|[|\] ]\Z|:\d+\Z", location):
+        raise UsageError(
+            f"an scp cannot name {path!r}: a reader would take it for a command, a range or an offset"
+        )
+    return b"./" + location if location.startswith((b"|", b" ", b"-")) else location
+
+
+class _Lines:
+    """The whitespace-separated fields of a chunk of whole lines, as arrays of positions."""
+
+    def __init__(self, path: str, text: bytes, line: int) -> None:
+        self.path, self.text, self.line = path, text, line
+        self.data = data = np.frombuffer(text, np.uint8)
+        gaps = np.flatnonzero(data <= 32)
+        chars = data[gaps]
+        if len(odd := gaps[(chars != 32) & (chars - np.uint8(9) > 4)]):
+            raise self.error(
+                odd[0], f"holds the control character {text[odd[0] : odd[0] + 1]!r}; it is not text"
+            )
+        newline = chars == 10
+        self.newlines = int(np.count_nonzero(newline))
+        returns = gaps[chars == 13]
+        if len(lone := returns[data[returns + 1] > 32]):
+            raise self.error(lone[0], "ends with a bare carriage return; save the file with LF or CRLF")
+        before = np.concatenate(([-1], gaps[:-1]))
+        is_field = gaps - before > 1
+        self.starts, self.stops = before[is_field] + 1, gaps[is_field]
+        numbers = (np.cumsum(newline, dtype=np.int32) - newline)[is_field]
+        self.first = np.flatnonzero(np.diff(numbers, prepend=-1))
+        self.counts = np.diff(self.first, append=len(numbers))
+
+    def number(self, pos: int) -> int:
+        return self.line + self.text.count(b"\n", 0, pos)
+
+    def error(self, pos: int, cause: str) -> FormatError:
+        return FormatError(f"{self.path}: line {self.number(pos)} {cause}")
+
+    def refuse(self, wrong: np.ndarray, cause: str) -> None:
+        if wrong.any():
+            field = self.first[wrong.argmax()]
+            key = os.fsdecode(self.text[self.starts[field] : self.stops[field]][:80])
+            raise self.error(self.starts[field], f"({key!r}) {cause}")
+
+    def strings(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Those spans as an array of byte strings."""
+        sizes = stops - starts
+        width = int(sizes.max())
+        if width * len(sizes) > 32 * _CHUNK:
+            return np.array([self.text[low:high] for low, high in zip(starts, stops, strict=True)], object)
+        grid = sliding_window_view(np.concatenate((self.data, np.zeros(width, np.uint8))), width)[starts]
+        shortest = int(sizes.min())
+        grid[:, shortest:] *= np.arange(shortest, width) < sizes[:, None]
+        return grid.view(f"S{width}").ravel()
+
+
+def _chunks(source: Source) -> Iterator[_Lines]:
+    pos, line = 0, 1
+    while pos < source.size:
+        text = source.peek(pos, _CHUNK)
+        if pos + len(text) < source.size:
+            text = text[: text.rfind(b"\n") + 1]
+            if not text:
+                raise FormatError(
+                    f"{source.path}: line {line} is longer than {_CHUNK} bytes; it is not a list"
+                )
+        pos += len(text)
+        if not text.isascii():  # Joining files leaves their byte order marks in the middle.
+            text = text.removeprefix(BOM).replace(b"\n" + BOM, b"\n")
+        lines = _Lines(source.path, text if text.endswith(b"\n") else text + b"\n", line)
+        line += lines.newlines
+        if len(lines.first):
+            yield lines
+
+
+def _split_offsets(lines: _Lines, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each location's offset, and where its path stops."""
+    offsets, colons = np.zeros(len(stops), np.int64), stops - 1
+    reading = np.ones(len(stops), bool)
+    for place in range(_MAX_DIGITS):
+        digits = lines.data[colons] - np.uint8(48)
+        reading &= digits < 10
+        if not reading.any():
+            break
+        offsets += (digits * reading) * np.int64(10**place)
+        colons -= reading
+    found = (lines.data[colons] == ord(":")) & (colons < stops - 1) & (colons > starts)
+    return np.where(found, offsets, KEYLESS), np.where(found, colons, stops)
+
+
+def parse(source: Source, column: str | None) -> Located:
+    """Read an scp, or with `column` that column of a .lst list."""
+    listing = Listing()
+    numbers: dict[bytes, int] = {}
+    ranged: dict[int, np.ndarray] = {}
+    command_line = None
+    for lines in _chunks(source):
+        first = lines.first
+        field = 1 + (COLUMNS.index(column) if column else 0)
+        if column and not listing.count and (lines.counts <= field).all():
+            raise NoSuchColumn(f"{source.path}: the list has no {column} column")
+        lines.refuse(lines.counts <= field, f"has no {column or 'location'} after its key")
+        if column:
+            lines.refuse(lines.counts > 3, "has more than three fields; paths in a .lst cannot hold spaces")
+        starts = lines.starts[first + field]
+        stops = lines.stops[first + (field if column else lines.counts - 1)]
+        key_sizes = lines.stops[first] - lines.starts[first]
+        lines.refuse(key_sizes > MAX_KEY, f"has a key longer than the limit of {MAX_KEY} bytes")
+        lines.refuse(
+            stops - starts > MAX_LOCATION, f"has a location longer than the limit of {MAX_LOCATION} bytes"
+        )
+        rows = np.zeros(len(first), ROW)
+        rows["offset"] = KEYLESS
+        if not column:
+            if len(bracketed := np.flatnonzero(lines.data[stops - 1] == ord("]"))):
+                ranged[listing.count] = _cut_ranges(lines, bracketed, starts, stops)
+            if command_line is None and len(piped := stops[lines.data[stops - 1] == ord("|")]):
+                command_line = lines.number(piped[0])
+            rows["offset"], stops = _split_offsets(lines, starts, stops)
+        # Neighbouring lines mostly name the same archive, so only the changes become Python objects.
+        paths = lines.strings(starts, stops)
+        changes = np.flatnonzero(np.concatenate(([True], paths[1:] != paths[:-1])))
+        files = [numbers.setdefault(path, len(numbers)) for path in paths[changes].tolist()]
+        rows["file"], rows["key_nbytes"] = np.repeat(files, np.diff(changes, append=len(paths))), key_sizes
+        keys = lines.strings(lines.starts[first], lines.stops[first]).tolist()
+        listing.add_run(rows, b"\0".join([*keys, b""]), checksums(keys))
+    ranges = np.full((listing.count, 4), -1) if ranged else None
+    for row, bounds in ranged.items():
+        ranges[row : row + len(bounds)] = bounds  # type: ignore[index]
+    return Located(listing, list(numbers), ranges, command_line)
+
+
+def _cut_ranges(lines: _Lines, which: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Take the ranges off those lines' locations, moving their `stops`, and give every line's bounds."""
+    parts = []
+    for start, stop in zip(starts[which].tolist(), stops[which].tolist(), strict=True):
+        try:
+            parts.append(split_range(lines.text[start:stop]))
+        except ValueError as error:
+            raise lines.error(start, str(error)) from None
+    bounds = np.full((len(starts), 4), -1)
+    bounds[which] = [part[1] for part in parts]
+    stops[which] = starts[which] + [len(part[0]) for part in parts]
+    return bounds

@@ -1,0 +1,166 @@
+"""NumPy's npz files: a zip with one ``<key>.npy`` member an array.
+
+A record starts at its member's local header. Stored members are viewed where they lie, and their checksums
+are checked by the scan. A deflated member is inflated alone, and checked each time. Encrypted members and
+other methods of compression are refused.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ..errors import Damage, FormatError, Truncated, TruncatedError
+from ..sources.base import Buffer, Cursor, Source
+from . import npy
+from .codec import Codec, Record
+from .listing import MAX_KEY, Hints, Listing
+
+LOCAL = struct.Struct("<4sHHHHHIIIHH")
+LOCAL_MAGIC = b"PK\x03\x04"
+_STORED, _DEFLATED = 0, 8
+_HAS_DESCRIPTOR = 8
+# No deflate stream expands more than this, so a larger claim is refused before it is believed.
+_MAX_RATIO = 1032
+_STEP = 1 << 22
+
+
+def sniff(head: bytes, size: int) -> bool:
+    return head.startswith((LOCAL_MAGIC, b"PK\x05\x06"))
+
+
+def _inflate(data: bytes, limit: int) -> bytes:
+    try:
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, limit)
+    except zlib.error as error:
+        raise Damage(f"cannot be inflated ({error}); the file is damaged") from None
+
+
+class Deflated(Codec, family="deflated"):
+    def decode(
+        self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
+    ) -> Any:
+        _, _, flags, _, _, _, expected, *_ = LOCAL.unpack_from(buffer, pos)
+        if flags & _HAS_DESCRIPTOR:
+            (expected,) = struct.unpack_from("<I", buffer, pos + nbytes - 4)
+        packed = buffer[pos + self.head : pos + nbytes]
+        data = _inflate(packed, self.dtype.itemsize * math.prod(self.shape(rows, cols)) + npy.MAX_HEADER + 12)
+        if zlib.crc32(data) != expected:
+            raise Damage("fails its zip checksum; the file is damaged")
+        record = npy.parse(data, 0, len(data))
+        if record.nbytes != len(data) or (record.rows, record.cols) != (rows, cols):
+            raise Damage("does not have the size that its npy header gives")
+        return record.codec.decode(data, 0, len(data), rows, cols, start, stop)
+
+
+def _member(source: Source, offset: int, method: int, packed: int, size: int, crc: int) -> Record:
+    local = source.peek(offset, LOCAL.size)
+    if len(local) < LOCAL.size or not local.startswith(LOCAL_MAGIC):
+        raise Damage("has no zip header where the directory puts it; the file is damaged")
+    _, _, flags, *_, name_nbytes, extra_nbytes = LOCAL.unpack(local)
+    head = LOCAL.size + name_nbytes + extra_nbytes
+    start, stop = offset + head, offset + head + packed
+    if stop > source.size:
+        raise Truncated(head + packed, source.size - offset)
+    if flags & 1 or method not in (_STORED, _DEFLATED):
+        raise Damage("is encrypted, or compressed by a method other than deflate")
+    if method == _STORED:
+        buffer, base = source.ahead(offset, head + min(packed, npy.MAX_HEADER + 12))
+        record = npy.parse(buffer, offset - base, min(len(buffer), stop - base), name="npz", prefix=head)
+        found = 0
+        for at in range(start, stop, _STEP):
+            found = zlib.crc32(source.read(at, min(stop, at + _STEP)), found)
+        if found != crc or record.nbytes != head + packed:
+            raise Damage("fails its zip checksum or size; the file is damaged")
+        return record
+    header = _inflate(source.peek(start, min(packed, 512)), 512)
+    try:
+        inner = npy.parse(header, 0, len(header))
+    except Truncated:
+        header = _inflate(source.peek(start, min(packed, 2 * npy.MAX_HEADER)), npy.MAX_HEADER + 12)
+        inner = npy.parse(header, 0, len(header))
+    if inner.nbytes != size or size > _MAX_RATIO * packed:
+        raise Damage(f"claims {inner.nbytes} bytes, which its zip entry cannot hold; the file is damaged")
+    if flags & _HAS_DESCRIPTOR:  # The checksum follows the data, perhaps after a signature.
+        packed += 8 if source.peek(stop, 4) == b"PK\x07\x08" else 4
+    _, _, dtype, _, ndim, rest = inner.codec.spec
+    return Record(Deflated.of("npz-deflated", dtype, head, ndim, rest), head + packed, inner.rows, inner.cols)
+
+
+def local_members(source: Source) -> Iterator[Any]:
+    """The members of a zip whose directory is lost, for as long as their own headers give their sizes."""
+    import zipfile
+
+    offset = 0
+    while len(local := source.peek(offset, LOCAL.size)) == LOCAL.size and local.startswith(LOCAL_MAGIC):
+        _, _, flags, method, _, _, crc, packed, size, name_nbytes, extra_nbytes = LOCAL.unpack(local)
+        tail = source.peek(offset + LOCAL.size, name_nbytes + extra_nbytes)
+        if tail[name_nbytes : name_nbytes + 4] == b"\x01\0\x10\0" and len(tail) >= name_nbytes + 20:
+            size, packed = struct.unpack_from("<QQ", tail, name_nbytes + 4)
+        if not packed or flags & _HAS_DESCRIPTOR or len(tail) < name_nbytes + extra_nbytes:
+            return
+        member = zipfile.ZipInfo(tail[:name_nbytes].decode("utf-8", "surrogateescape"))
+        member.header_offset, member.compress_type, member.CRC = offset, method, crc
+        member.compress_size, member.file_size = packed, size
+        yield member
+        offset += LOCAL.size + len(tail) + packed
+
+
+def frame(key: str, record: Record, pieces: list[Any]) -> tuple[Record, list[Any]]:
+    """An encoded npy array as a stored member."""
+    import zipfile
+
+    member = zipfile.ZipInfo(key + ".npy")
+    member.file_size = member.compress_size = record.nbytes
+    member.CRC = zlib.crc32(pieces[1], zlib.crc32(pieces[0]))
+    local = member.FileHeader(zip64=True)
+    head = local + pieces[0]
+    return npy.parse(head, 0, len(head), name="npz", prefix=len(local)), [head, pieces[1]]
+
+
+def write_directory(source: Source, file: IO[bytes]) -> None:
+    """End a run of framed members, which `source` reads and `file` appends to, so that it is a zip."""
+    import zipfile
+
+    with zipfile.ZipFile(file, "w") as directory:
+        directory.filelist.extend(local_members(source))
+
+
+def scan(source: Source, hints: Hints, listing: Listing) -> None:
+    import zipfile
+
+    broken = None
+    try:
+        members: Any = zipfile.ZipFile(Cursor(source)).infolist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError, OSError) as error:
+        members = local_members(source)
+        broken = f"{source.path}: the zip directory is lost or damaged ({error}); the file looks truncated"
+    for member in members:
+        name, offset = member.orig_filename, member.header_offset
+        key = name.removesuffix(".npy")
+        try:
+            if offset < 0 or "\0" in name or not 0 < len(key) <= MAX_KEY // 4:
+                raise Damage("has a damaged entry in the zip directory")
+            spelled = name.encode(
+                "cp437" if not (broken or member.flag_bits & 0x800) else "utf-8", "surrogateescape"
+            )
+            if source.peek(offset + LOCAL.size, len(spelled)) != spelled:
+                raise Damage(
+                    "has another name in the zip directory than in its own header; the file is damaged"
+                )
+            if not name.endswith("/"):
+                sizes = member.compress_size, member.file_size, member.CRC
+                listing.add_from(source, key, offset, _member(source, offset, member.compress_type, *sizes))
+        except Damage as damage:
+            raise damage.at(source.path, offset, key) from None
+    if broken:
+        raise TruncatedError(f"{broken} (salvage=True keeps the whole members)")
+    # zipfile drops entries without a word when a length in the directory is damaged.
+    tail = source.peek(max(0, source.size - 22), 22)
+    if tail.startswith(b"PK\x05\x06") and int.from_bytes(tail[10:12], "little") not in (len(members), 0xFFFF):
+        raise FormatError(
+            f"{source.path}: the zip directory lists fewer members than it counts; it is damaged"
+        )

@@ -1,0 +1,76 @@
+"""Raw floats as Merlin and SPTK write them: little-endian values by row, one utterance a file.
+
+A headerless file cannot be recognised, and float64 read as float32 looks valid, so the caller gives
+`raw=(dtype, width)`. The optional header is i32 rows and i32 columns; the size then tells the dtype.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from ..errors import Damage, UsageError
+from ..sources.base import Source
+from .casting import exactly, numeric
+from .codec import Record, array_record
+from .listing import Hints, Listing, single_record
+
+_HEADER = struct.Struct("<ii")
+
+
+def _headed(head: bytes, size: int) -> Record | None:
+    rows, cols = _HEADER.unpack_from(head) if len(head) >= _HEADER.size else (0, 0)
+    for itemsize in 4, 8:
+        if rows >= 0 and cols > 0 and size == _HEADER.size + rows * cols * itemsize:
+            return array_record("raw", f"<f{itemsize}", _HEADER.size, (rows, cols))
+    return None
+
+
+def sniff(head: bytes, size: int) -> bool:
+    # Eight bytes of anything would pass for a header with no rows, but few with so small a width.
+    return (record := _headed(head, size)) is not None and (record.rows > 0 or record.cols < 1 << 16)
+
+
+def _parse(head: bytes, size: int, raw: tuple[str, int] | None) -> Record:
+    headed = _headed(head, size) if sniff(head, size) else None
+    if raw is None:
+        if headed is None:
+            raise Damage("has no header that fits its size; for a headerless file pass raw=(dtype, width)")
+        return headed
+    dtype, width = np.dtype(raw[0]), raw[1]
+    # As floats, a header's two small integers would be subnormal, so the match is no accident.
+    if headed is not None and dtype.kind == "f" and headed.rows:
+        if (headed.codec.dtype, headed.cols) != (dtype, width):
+            raise Damage(
+                f"has a header that says {headed.codec.dtype} of width {headed.cols}; leave raw= out"
+            )
+        return headed
+    rows, rest = divmod(size, width * dtype.itemsize)
+    if rest:
+        raise Damage(
+            f"has {size} bytes, which is no whole number of rows of {width} {dtype.name}; "
+            "raw= is wrong or the file is truncated"
+        )
+    return array_record("raw", dtype.str, 0, (rows, width))
+
+
+def scan(source: Source, hints: Hints, listing: Listing) -> None:
+    single_record(
+        source, hints, listing, lambda: _parse(source.peek(0, _HEADER.size), source.size, hints.raw)
+    )
+
+
+def encode(value: Any, meta: dict[str, Any], raw: tuple[str, int] | None) -> tuple[Record, list[Any]]:
+    """Headerless if `raw` gives the dtype and width, else with the header."""
+    array = numeric(value)
+    if raw is not None and raw[1] == 1 and array.ndim == 1:
+        array = array[:, None]
+    if array.ndim != 2 or not array.shape[1] or (raw is not None and array.shape[1] != raw[1]):
+        raise UsageError(
+            f"has the shape {array.shape}, and this raw file holds (rows, {raw[1] if raw else 'width'})"
+        )
+    array = exactly(array, raw[0] if raw else "<f8" if array.dtype.str[1:] == "f8" else "<f4")
+    head = b"" if raw else _HEADER.pack(*array.shape)
+    return array_record("raw", array.dtype.str, len(head), array.shape), [head, array]

@@ -1,0 +1,1 @@
+"""The offset table, its sidecar, and its freshness."""

@@ -1,0 +1,80 @@
+"""`mmfeat.index`, and exporting an scp."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..atomic import replacing
+from ..errors import UsageError
+from ..formats.lists import location_of
+from ..indexing.table import DATA
+from ..options import Path, make_options
+from ..reading.opening import open_with
+from ..reading.store import Store
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+def index(source: Any, *, scp: Path | None = None, executor: Executor | None = None, **options: Any) -> Store:
+    """Build the sidecar, with every record's shape, unless it is already fresh. Gives the open store.
+
+    Parameters
+    ----------
+    source, **options
+        As for `mmfeat.open`.
+    scp
+        Where to export the scp that Kaldi would have written for these archives.
+    executor
+        Where to scan the files, if there are several.
+    """
+    store = open_with(source, make_options(**options), executor)
+    store._reader.resolved(executor)
+    if scp is not None:
+        export_scp([store], os.fsdecode(scp))
+    return store
+
+
+def _scp_lines(store: Store) -> Iterator[bytes]:
+    reader = store._reader
+    index, table = reader.index, reader.index.whole()
+    records_in = np.bincount(table.rows["file"])
+
+    @functools.lru_cache(1)
+    def location(number: int, keyed: bool) -> bytes:
+        file = index.file(number)
+        path = index.inputs.path(number) if file.role == DATA else index.inputs.path(file.parent)
+        if file.role != DATA or file.gzip or not (keyed or records_in[number] == 1):
+            raise UsageError(
+                f"{path}: an scp can point only into plain Kaldi archives and at one-record files"
+            )
+        # As Kaldi does, repeat the path as it was typed.
+        relative = not any(os.path.isabs(text.rpartition(":")[2]) for text in reader.texts)
+        return location_of(os.path.relpath(path, index.options.cwd) if relative else path)
+
+    for rows in store._selection.chunks():
+        entries = table.rows[rows.start : rows.stop]  # type: ignore[union-attr]
+        columns = (entries[name].tolist() for name in ("file", "offset", "lead"))
+        for key, file, offset, lead in zip(table.packed_keys(rows).split(b"\0"), *columns, strict=False):
+            if lead:
+                yield b"%s %s:%d\n" % (key, location(file, True), offset)
+            elif key.split() == [key]:
+                yield b"%s %s\n" % (key, location(file, False))
+            else:
+                raise UsageError(f"the key {key!r} holds whitespace, so no scp can name it")
+
+
+def export_scp(stores: Iterable[Store], scp: str, *, sort: bool = False) -> None:
+    from ..writing.writer import check_scp
+
+    stores = list(stores)
+    inputs = [store._reader.index.inputs for store in stores]
+    check_scp(scp, (each.path(number) for each in inputs for number in range(len(each.names))))
+    lines: Iterable[bytes] = (line for store in stores for line in _scp_lines(store))
+    with replacing(os.path.realpath(scp)) as file:
+        file.writelines(sorted(lines) if sort else lines)

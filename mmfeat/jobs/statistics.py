@@ -1,0 +1,141 @@
+"""`mmfeat.stats`: each column's mean and variance, in one pass."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from .. import parallel
+from ..errors import FormatError, MissingKeyError, UsageError
+from ..moments import GroupedStats, Stats
+from ..options import Path
+from ..reading.opening import as_store
+from ..reading.store import Store
+from .shards import shards_of
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_PIECE_BYTES = 1 << 24
+
+
+class _Sums:
+    """Sums about the first row, which lies near the mean however far both are from zero."""
+
+    def __init__(self, key: str, first_row: np.ndarray) -> None:
+        self.key, self.count = key, 0
+        self.origin = first_row.astype(np.float64)
+        self.sums, self.squares = np.zeros((2, len(first_row)))
+
+    def stats(self) -> Stats:
+        shift = self.sums / self.count
+        return Stats(
+            self.count, self.origin + shift, np.maximum(self.squares / self.count - shift * shift, 0)
+        )
+
+
+def _pieces(store: Store, together: bool) -> Iterator[tuple[str, np.ndarray]]:
+    """Each record's rows, a bounded number at a time. A vector is one row, and may come with others."""
+    for rows in store._selection.chunks():
+        chunk = store._with_rows(rows)
+        first = chunk._place(chunk.key_at(0))
+        if (
+            together
+            and first.codec.ndim == 1
+            and first.codec.is_array
+            and len(rows) * first.nbytes < _PIECE_BYTES
+        ):
+            if (chunk.lengths == first.height).all():
+                yield (
+                    chunk.key_at(0),
+                    chunk._batch_rows(chunk._selection.array(), None, None, 0, None, None)[0],
+                )
+                continue
+        for key, place in chunk._places():
+            if not (place.codec.is_array and place.codec.ndim) or place.dtype.kind not in "biuf":
+                raise UsageError(f"{key!r} is a {place.codec.name} record, which has no columns of numbers")
+            step = max(
+                1,
+                place.height * _PIECE_BYTES // place.nbytes
+                if place.codec.ndim > 1 and place.nbytes
+                else place.height,
+            )
+            for start in range(0, place.height, step):
+                yield key, np.asarray(place.values(start, min(place.height, start + step)))
+
+
+def _of_shard(by: Mapping[str, Any] | None, store: Store) -> dict[Any, tuple[str, Stats]]:
+    from ..moment_kernels import accumulate
+
+    groups: dict[Any, _Sums] = {}
+    for key, values in _pieces(store, by is None):
+        if not values.size:
+            continue
+        if by is not None and key not in by:
+            raise MissingKeyError(f"{key!r} has no speaker in by=")
+        exact = np.float32 if values.dtype.itemsize < 4 or values.dtype.str[1:] == "f4" else np.float64
+        values = np.ascontiguousarray(values, exact).reshape(-1, values.shape[-1])
+        values = values if values.flags.aligned else values.copy()
+        group = None if by is None else str(by[key])
+        sums = groups.get(group) or groups.setdefault(group, _Sums(key, values[0]))
+        if values.shape[1] != len(sums.origin):
+            raise _widths_differ(key, values.shape[1], sums.key, len(sums.origin))
+        accumulate(values, sums.origin, sums.sums, sums.squares)
+        sums.count += len(values)
+    if not all(np.isfinite(sums.squares).all() for sums in groups.values()):
+        key = next(
+            (key for key, values in _pieces(store, False) if not np.isfinite(values).all()), "a record"
+        )
+        raise FormatError(
+            f"{key!r} holds NaN or infinity, so there are no statistics; mmfeat verify lists them all"
+        )
+    return {group: (sums.key, sums.stats()) for group, sums in groups.items()}
+
+
+def _widths_differ(key: str, width: int, other: str, other_width: int) -> UsageError:
+    return UsageError(
+        f"{key!r} has {width} columns and {other!r} has {other_width}, so they share no statistics"
+    )
+
+
+@overload
+def stats(source: Any, *, by: None = None, executor: Executor | None = None, **options: Any) -> Stats: ...
+@overload
+def stats(
+    source: Any, *, by: Mapping[str, Any] | Path, executor: Executor | None = None, **options: Any
+) -> GroupedStats: ...
+def stats(source: Any, *, by: Any = None, executor: Executor | None = None, **options: Any) -> Any:
+    """The count of rows, and each column's mean and deviation, in float64.
+
+    Columns are the last axis, and a vector counts as one row.
+
+    Parameters
+    ----------
+    source, **options
+        A store, or what `mmfeat.open` takes.
+    by
+        Each key's speaker, as a mapping or the path of a ``utt2spk``. The result is then a dict of `Stats`.
+    executor
+        Where to read the shards. The result does not depend on it.
+    """
+    store = as_store(source, options)
+    if isinstance(by, str | os.PathLike):
+        by = as_store(by, {"format": "token", "index_dir": store._reader.index.options.index_dir})
+    totals: dict[Any, tuple[str, Stats]] = {}
+    for part in parallel.run(functools.partial(_of_shard, by), shards_of(store), executor, "statistics"):
+        for group, (key, more) in part.items():
+            first, so_far = totals.get(group) or (key, Stats(0, more.mean, more.var))
+            if len(more.mean) != len(so_far.mean):
+                raise _widths_differ(key, len(more.mean), first, len(so_far.mean))
+            totals[group] = first, so_far + more
+    if not totals:
+        raise UsageError(f"{store._reader.index.inputs.anchor}: there are no rows to take statistics of")
+    if by is None:
+        return totals[None][1]
+    grouped = GroupedStats({group: total for group, (_, total) in totals.items()})
+    grouped.by = by
+    return grouped

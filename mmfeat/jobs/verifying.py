@@ -1,0 +1,155 @@
+"""`mmfeat.verify`: read everything, and report every problem."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .. import parallel
+from ..errors import Error, FileError, MissingFileError, UsageError, printable
+from ..formats.kaldi.examples import Example
+from ..formats.sparse import Sparse
+from ..indexing.catalog import Index, find_sidecar
+from ..indexing.inputs import Inputs, as_texts, find_inputs
+from ..indexing.sidecar import DamagedSidecar
+from ..indexing.table import Table
+from ..options import Options, make_options
+from ..reading.reader import Reader
+from ..reading.store import Store
+from .shards import shards_of
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_PIECE_BYTES = 1 << 24
+_KEYS_NAMED = 5
+_ANY_WIDTH = ("wave", "AUDIO", "flac", "posterior", "text-posterior", "filetensor")
+
+
+class Problem(NamedTuple):
+    """`kind` is ``damage``, ``duplicate``, ``missing``, ``nonfinite``, ``width`` or ``sidecar``."""
+
+    kind: str
+    key: str | None
+    message: str
+
+    def __str__(self) -> str:
+        return printable(self.message)
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, Example):
+        return all(_is_finite(member.features) for member in value.values())
+    if isinstance(value, Sparse):
+        value = value.data
+    return (
+        not isinstance(value, np.ndarray | np.generic)
+        or value.dtype.kind not in "fc"
+        or bool(np.isfinite(value).all())
+    )
+
+
+def _of_shard(store: Store) -> tuple[list[Problem], dict[int, tuple[int, list[str]]]]:
+    """The shard's problems, and for each width of its matrices their number and first keys."""
+    problems: list[Problem] = []
+    widths: dict[int, tuple[int, list[str]]] = {}
+    reader = store._reader
+    for rows in store._selection.chunks():
+        for key, row in zip(reader.index.whole().names(rows), rows, strict=True):
+            try:
+                table = reader.index.whole()
+                place = reader.place(table, int(row), table.entry(int(row)))
+                codec, height = place.codec, place.height
+                step = max(
+                    1, height * _PIECE_BYTES // place.nbytes if codec.is_view and place.nbytes else height
+                )
+                if not all(
+                    [_is_finite(place.values(at, min(height, at + step))) for at in range(0, height, step)]
+                ):
+                    problems.append(
+                        Problem("nonfinite", key, f"{place.source.path}: {key!r} holds NaN or infinity")
+                    )
+                if codec.ndim == 2 and height and codec.name not in _ANY_WIDTH:
+                    count, keys = widths.get(place.width, (0, []))
+                    widths[place.width] = count + 1, keys if count >= _KEYS_NAMED else [*keys, key]
+            except Error as error:
+                problems.append(
+                    Problem("missing" if isinstance(error, FileError) else "damage", key, str(error))
+                )
+    return problems, widths
+
+
+def _sidecar_problems(inputs: Inputs, options: Options) -> Iterator[Problem]:
+    table, state = find_sidecar(inputs, options)
+    try:
+        if table is not None:
+            table.sidecar.check_all()
+    except DamagedSidecar as damage:
+        state = f"damaged: {table.sidecar.path} {damage}"  # type: ignore[union-attr]
+    if state.startswith("damaged"):
+        yield Problem("sidecar", None, f"{state.removeprefix('damaged: ')}; it has been built again")
+
+
+def _duplicates(table: Table, store: Store) -> Iterator[Problem]:
+    if table.header["duplicates"]:
+        for key, count in collections.Counter(store).items():
+            if count > 1:
+                yield Problem(
+                    "duplicate", key, f"{store._reader.index.inputs.anchor}: {key!r} occurs {count} times"
+                )
+
+
+def _odd_widths(anchor: str, widths: dict[int, tuple[int, list[str]]]) -> Iterator[Problem]:
+    usual = max(widths, key=lambda width: widths[width][0], default=0)
+    for width, (count, keys) in widths.items():
+        if width != usual:
+            named = ", ".join(map(repr, keys[:_KEYS_NAMED]))
+            message = f"{anchor}: {count} records have {width} columns ({named}), and {widths[usual][0]} have {usual}"
+            yield Problem("width", keys[0], message)
+
+
+def _once_per_file(problems: list[Problem]) -> list[Problem]:
+    """A missing archive is one problem, not one for each of its keys."""
+    counts = collections.Counter(problem.message for problem in problems)
+    return [
+        problem if count == 1 else problem._replace(message=f"{problem.message} ({count} keys are affected)")
+        for problem in problems
+        if (count := counts.pop(problem.message, 0))
+    ]
+
+
+def verify(source: Any, *, executor: Executor | None = None, **options: Any) -> list[Problem]:
+    """Scan and read everything afresh, and list what is wrong. The list is empty if all is sound.
+
+    `source` and `options` are as for `mmfeat.open`; the shards are read on `executor`.
+    """
+    texts, given = as_texts(source), make_options(**options)
+    lenient = given._replace(
+        salvage=True, duplicates="all" if given.duplicates == "error" else given.duplicates
+    )
+    problems: list[Problem] = []
+    try:
+        inputs = find_inputs(texts, given)
+        problems += _sidecar_problems(inputs, lenient)
+        index = Index(inputs, lenient, executor, rescan=True)
+        index.check_options()
+    except UsageError:
+        raise
+    except Error as error:
+        return [
+            *problems,
+            Problem("missing" if isinstance(error, MissingFileError) else "damage", None, str(error)),
+        ]
+    store = Store(Reader(texts, index))
+    problems += [Problem("damage", None, message) for message in index.damage()]
+    problems += _duplicates(index.whole(), store)
+    widths: dict[int, tuple[int, list[str]]] = {}
+    for found, more in parallel.run(_of_shard, shards_of(store), executor, "verifying"):
+        problems += found
+        for width, (count, keys) in more.items():
+            so_far, named = widths.get(width, (0, []))
+            widths[width] = so_far + count, (named + keys)[:_KEYS_NAMED]
+    return [*_once_per_file(problems), *_odd_widths(inputs.anchor, widths)]

@@ -1,0 +1,88 @@
+"""The options of `mmfeat.open`, checked once."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .errors import UsageError
+from .formats import FORMATS, LISTS
+from .formats.kaldi.kinds import KINDS
+from .formats.lists import COLUMNS
+
+Path: TypeAlias = "str | os.PathLike[str]"
+
+_CHOICES = {
+    "format": (None, *FORMATS, *LISTS, *KINDS),
+    "column": (None, *COLUMNS),
+    "keys": ("record", "stem", "path"),
+    "duplicates": ("error", "first", "last"),
+    "io": ("mmap", "pread"),
+}
+
+
+class Options(NamedTuple):
+    """Paths are absolute and the environment has been read, so these mean the same in any process."""
+
+    cwd: str
+    format: str | None = None
+    raw: tuple[str, int] | None = None
+    column: str | None = None
+    keys: str = "record"
+    root: str | None = None
+    renamed: bool = False
+    index_dir: str | None = None
+    salvage: bool = False
+    duplicates: str = "error"
+    allow_pipes: bool = False
+    io: str = "mmap"
+
+    @property
+    def kind(self) -> str | None:
+        return self.format if self.format in KINDS else None
+
+
+def checked_raw(raw: Any) -> tuple[str, int]:
+    try:
+        name, width = raw
+        dtype = np.dtype(name)
+        if name is None or dtype.kind not in "iuf" or not 0 < width.__index__() < 1 << 31:
+            raise ValueError
+    except (TypeError, ValueError, AttributeError, SyntaxError):
+        raise UsageError(
+            f"raw= takes a numeric dtype and a width, such as ('float32', 187), not {raw!r}"
+        ) from None
+    return dtype.str, int(width)
+
+
+def make_options(**given: Any) -> Options:
+    if unknown := given.keys() - set(Options._fields[1:]):
+        raise UsageError(
+            f"there is no option {min(unknown)!r}; the options are {', '.join(Options._fields[1:])}"
+        )
+    for name, choices in _CHOICES.items():
+        if name in given and given[name] not in choices:
+            raise UsageError(
+                f"{name}={given[name]!r} is unknown; choose from {', '.join(filter(None, choices))}"
+            )
+    if given.get("raw") is not None:
+        given["raw"] = checked_raw(given["raw"])
+    if given.get("allow_pipes") is None:
+        given["allow_pipes"] = os.environ.get("MMFEAT_ALLOW_PIPES") == "1"
+    given["index_dir"] = given.get("index_dir") or os.environ.get("MMFEAT_INDEX_DIR") or None
+    cwd = os.getcwd()
+    for name in "root", "index_dir":
+        if given.get(name) is not None:
+            given[name] = absolute(given[name], cwd)
+    return Options(cwd, **given)
+
+
+def absolute(path: Any, cwd: str) -> str:
+    """`path` from `cwd`. Unlike abspath it keeps `..`, which means something else after a symlink."""
+    text = os.fsdecode(path)
+    if "\0" in text:
+        raise UsageError(f"{text!r} cannot be a path: it holds a NUL")
+    joined = os.path.join(cwd, text)
+    return joined if ".." in joined.split("/") else os.path.normpath(joined)

@@ -1,0 +1,192 @@
+"""`mmfeat.stream`: records in order from something that can be read only once."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from .. import formats
+from ..errors import Damage, FormatError, UsageError, file_error, warn
+from ..formats.codec import Record
+from ..formats.kaldi import archive
+from ..indexing.scanning import hints_for
+from ..options import Options, make_options
+from ..sources import gzipped
+from ..sources.base import Buffer
+from ..sources.pipes import PipeSource, command_pipe
+from ..specifiers import split_specifier
+from .opening import open_with
+
+Streamed = tuple[str, Any, str, Callable[[], dict[str, Any]]]
+"""A key, its value, its codec's name, and a function that gives its meta."""
+
+
+class _Rest(io.RawIOBase):
+    """A pipe whose first bytes have been looked at, as a file again."""
+
+    def __init__(self, source: PipeSource) -> None:
+        self._source = source
+        self._pos = 0
+
+    def read(self, size: int = -1) -> bytes:
+        buffer, base = self._source.ahead(self._pos, 1)
+        data = buffer[self._pos - base : self._pos - base + size]
+        self._pos += len(data)
+        return data
+
+
+def _owned(value: Any) -> Any:
+    return (
+        np.array(value, order="C") if isinstance(value, np.ndarray) and not value.flags.writeable else value
+    )
+
+
+def _from_store(source: Any, options: Options) -> Iterator[Streamed]:
+    store = open_with(source, options)
+    for key in store:
+        place = store._place(key)
+        yield key, _owned(place.values(0, place.height)), place.codec.name, place.meta
+
+
+def _from_copy(source: PipeSource, name: str, options: Options) -> Iterator[Streamed]:
+    """Lists and the formats that need their size are spooled to a temporary file, and read from there."""
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="mmfeat-") as folder:
+        path = os.path.join(
+            folder, os.path.basename(source.path) if os.path.exists(source.path) else "stream"
+        )
+        with open(path, "wb") as copy:
+            shutil.copyfileobj(_Rest(source), copy)
+        options = options._replace(format=options.format if options.kind else name, index_dir=folder)
+        yield from _from_store(f"scp:{path}" if name == "scp" else path, options)
+
+
+def _from_pipe(name: str, file: IO[bytes], table: str | None, options: Options) -> Iterator[Streamed]:
+    source = PipeSource(name, file)
+    if source.peek(0, 3) == gzipped.MAGIC:
+        import gzip
+
+        source = PipeSource(name, gzip.GzipFile(fileobj=_Rest(source)))  # type: ignore[arg-type]
+    known = table or (None if options.kind else options.format) or ("raw" if options.raw else None)
+    if known is None:
+        head = source.peek(0, 14)
+        formats.refuse_by_name(name, head)
+        known = formats.by_content(head, -1)
+    if known not in (None, "ark"):
+        yield from _from_copy(source, known, options)
+        return
+    hints = hints_for(name if os.path.exists(name) else "stream", options)
+    try:
+        for key, offset, record, buffer, pos in archive.read_in_order(source, hints):
+            try:
+                value = _owned(record.decode(buffer, pos))
+            except Damage as damage:
+                raise damage.at(name, offset, key) from None
+            yield key, value, record.codec.name, _meta_getter(record, buffer, pos)
+    except FormatError as error:
+        if not options.salvage:
+            raise
+        warn(f"only the records before the damage were read: {error}")
+
+
+def _meta_getter(record: Record, buffer: Buffer, pos: int) -> Callable[[], dict[str, Any]]:
+    return lambda: record.codec.meta(buffer, pos, *record[1:])
+
+
+@contextlib.contextmanager
+def _opened(location: str) -> Iterator[IO[bytes]]:
+    if location == "-":
+        yield sys.stdin.buffer
+    elif location.endswith("|"):
+        with command_pipe(location[:-1].strip()) as pipe:
+            yield pipe
+    else:
+        try:
+            file = open(location, "rb")
+        except OSError as error:
+            raise file_error(location, error) from None
+        with file:
+            yield file
+
+
+def is_stream(source: Any) -> bool:
+    """Whether `source` can be read only once."""
+    if not isinstance(source, str | os.PathLike):
+        return hasattr(source, "read") and not hasattr(source, "keys")
+    path = os.fspath(source)
+    if isinstance(source, str) and not os.path.lexists(path):
+        specifier = split_specifier(path)
+        if specifier.is_stream:
+            return True
+        path = specifier.location
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+def _is_archive(path: str, table: str | None, options: Options) -> bool:
+    """Whether a regular file can be read in one pass, with no index."""
+    if table == "scp" or not os.path.isfile(path) or options.raw or options.keys != "record":
+        return False
+    with _opened(path) as file:
+        head = file.read(formats.HEAD)
+    if head.startswith(gzipped.MAGIC):
+        return (
+            table == "ark"
+            or (formats.by_suffix(path) in (None, "ark")
+            and formats.split_name(path)[1] not in (".scp", ".lst", ".mat"))
+        )
+    return table == "ark" or options.format == "ark" or (not options.format and archive.sniff_arrays(head, 0))
+
+
+def records_of(source: Any, options: Options) -> Iterator[Streamed]:
+    if hasattr(source, "read"):
+        if isinstance(source, io.TextIOBase):
+            if not hasattr(source, "buffer"):
+                raise UsageError("a file object to stream must be binary, as from open(path, 'rb')")
+            source = source.buffer
+        name = getattr(source, "name", None)
+        yield from _from_pipe(name if isinstance(name, str) and name else "the stream", source, None, options)
+        return
+    if isinstance(source, str | os.PathLike):
+        location, table = os.fspath(source), None
+        # Only text that the caller typed is a specifier; a Path object or an existing name never runs.
+        literal = not isinstance(source, str) or os.path.lexists(location)
+        if literal:
+            location = os.path.join(".", location) if location.endswith("|") or location == "-" else location
+        else:
+            specifier = split_specifier(location)
+            location, table = specifier.location, specifier.table
+            options = options._replace(salvage=options.salvage or ("p" in specifier.flags and table == "ark"))
+        if not (literal and location.endswith("|")) and (
+            is_stream(source) or _is_archive(location, table, options)
+        ):
+            with _opened(location) as file:
+                yield from _from_pipe("standard input" if location == "-" else location, file, table, options)
+            return
+    yield from _from_store(source, options)
+
+
+def stream(source: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+    """Yield `(key, value)` in order, in constant memory. Arrays are your own, and writable.
+
+    Parameters
+    ----------
+    source
+        ``ark:-``, ``ark:command |``, ``scp:-``, a binary file object, or anything that `mmfeat.open` takes.
+        Archives may be gzipped, may repeat keys, and get no sidecar.
+    **options
+        Those of `mmfeat.open`.
+
+    Raises
+    ------
+    CommandError
+        At the end of the records, if the command failed.
+    """
+    return (record[:2] for record in records_of(source, make_options(**options)))

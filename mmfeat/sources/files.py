@@ -1,0 +1,192 @@
+"""Sources over a regular file: through a map, or through `pread`."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from time import monotonic
+
+from ..errors import file_error, warn
+from . import maps
+from .base import PAGE, Source, Spans, Window, ranges_of
+from .version import Version, changed, confirm, identify, open_file, stamp_of
+
+# Touching a map of a truncated file kills the process, so reads stat the file first. In a tight loop,
+# once in this many seconds is as good: truncating a mapped file takes longer.
+_RECHECK = 20e-6
+# Touching a page takes longer than this only if it had to come from the disk.
+_SLOW_TOUCH = 25e-6
+_ADVICE_SECONDS_PER_BYTE = 4e-11
+# So many fast reads in a row end the announcements, which cost a warm read more than all else.
+_PATIENCE = 64
+_READ_AHEAD = 8 << 20
+# The kernel cuts a longer announcement down to the device's request size.
+_ADVICE_STEP = 1 << 20
+_MAX_PREAD = 1 << 30
+
+
+def came_from_disk(seconds: float, ranges: int, announced: int) -> bool:
+    """Whether touching `ranges`, after announcing so many bytes, took too long for the page cache."""
+    return seconds > _SLOW_TOUCH + ranges * 2e-6 + announced * _ADVICE_SECONDS_PER_BYTE
+
+
+class PreadSource(Source):
+    """Copies bytes out of the file, and checks afterwards that nothing changed under the read."""
+
+    def __init__(self, path: str, version: Version) -> None:
+        self.path = path
+        self.version = version
+        self.size = version.size
+
+    def read(self, start: int, stop: int) -> bytes:
+        try:
+            fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                data = os.pread(fd, min(stop - start, _MAX_PREAD), start)
+                if len(data) < stop - start:
+                    rest = range(start + len(data), stop, _MAX_PREAD)
+                    data = b"".join([data, *(os.pread(fd, min(stop - at, _MAX_PREAD), at) for at in rest)])
+                status = os.fstat(fd)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            self.refresh()
+            raise file_error(self.path, error) from None
+        if stamp_of(status) != self.version.stamp:
+            self.refresh()
+        if len(data) != stop - start:
+            raise changed(self.path)
+        return data
+
+    def announce(self, ranges: list[tuple[int, int]]) -> None:
+        if hasattr(os, "posix_fadvise"):
+            self.refresh()
+            fd, _ = open_file(self.path)
+            try:
+                for start, stop in ranges:
+                    for at in range(start, stop, _ADVICE_STEP):
+                        os.posix_fadvise(fd, at, min(stop - at, _ADVICE_STEP), os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(fd)
+
+    def refresh(self) -> None:
+        version = confirm(self.path, self.version)
+        if version is None:
+            raise changed(self.path)
+        self.version = version
+
+
+class MappedSource(Source):
+    """Hands out the file's one map, having made sure that it is safe and quick to touch.
+
+    A cold page fault reads far more than it needs, so while touches are slow every range is announced
+    to the kernel first.
+    """
+
+    mapped = True
+
+    def __init__(self, path: str, version: Version, fd: int, status: os.stat_result) -> None:
+        self.path = path
+        self.version = version
+        self.size = version.size
+        self.map = maps.map_file(fd, version.size, path)
+        self.cold = _PATIENCE
+        self._inode = status.st_ino
+        self._ctime_ns = status.st_ctime_ns if version.stamp else 0
+        self._due = 0.0
+        self._last_stop = self._streak = self._announced = 0
+
+    def refresh(self) -> None:
+        now = monotonic()
+        try:
+            status = os.stat(self.path)
+        except OSError:
+            raise changed(self.path) from None
+        # Once its path leads elsewhere we cannot watch the mapped file, so a replaced one is stale too.
+        if status.st_ino != self._inode or status.st_size != self.size:
+            raise changed(self.path)
+        if status.st_ctime_ns != self._ctime_ns:
+            version = confirm(self.path, self.version)
+            if version is None:
+                raise changed(self.path)
+            self.version = version
+            self._ctime_ns = status.st_ctime_ns if version.stamp else 0
+        self._due = now + _RECHECK
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.window(start, stop)[0][start:stop]
+
+    def ahead(self, start: int, nbytes: int) -> Window:
+        if monotonic() > self._due:
+            self.refresh()
+        return self.map, 0
+
+    def window(self, start: int, stop: int, spans: Spans | None = None) -> Window:
+        if stop > self.size:
+            raise self.overrun(stop)
+        began = monotonic()
+        if began > self._due:
+            self.refresh()
+            began = monotonic()
+        if self.cold:
+            self._announce_window(start, stop, spans)
+        # The middle, because neighbouring records share the first and last pages.
+        if spans is None:
+            self.map[(start + stop - 1) >> 1]
+        else:
+            self.map[start + spans[1] + spans[3] * (spans[4] >> 1) + (spans[2] >> 1) - 1]
+        took = monotonic() - began
+        if took > _SLOW_TOUCH:
+            was_cold = self.cold
+            nbytes, ranges = (stop - start, 1) if spans is None else (spans[2] * spans[4], spans[4])
+            self.observe(not was_cold or came_from_disk(took, ranges, nbytes))
+            if self.cold and not was_cold:
+                self._announce_window(start, stop, spans)
+        elif self.cold:
+            self.cold -= 1
+        return self.map, 0
+
+    def observe(self, slow: bool, reads: int = 1) -> None:
+        self.cold = _PATIENCE if slow else max(0, self.cold - reads)
+
+    def _announce_window(self, start: int, stop: int, spans: Spans | None) -> None:
+        self._streak = self._streak + 1 if 0 <= start - self._last_stop < PAGE else 0
+        self._last_stop = stop
+        if spans is not None:
+            self.announce(ranges_of(start, spans))
+        elif self._streak < 3:
+            self._announced = stop
+            self.announce([(start, stop)])
+        else:
+            # A pass in file order: keep the disk busy ahead of it, the further the longer it lasts.
+            lead = min(_READ_AHEAD, (stop - start) * self._streak)
+            self.cold = _PATIENCE
+            if self._announced < stop + lead // 2:
+                self.announce([(max(start, self._announced), min(self.size, stop + lead))])
+                self._announced = stop + lead
+
+    def announce(self, ranges: list[tuple[int, int]]) -> None:
+        for start, stop in ranges:
+            for at in range(start & -PAGE, stop, _ADVICE_STEP):
+                self.map.madvise(mmap.MADV_WILLNEED, at, min(stop - at, _ADVICE_STEP))
+
+
+def open_source(path: str, expected: Version | None, io: str) -> MappedSource | PreadSource:
+    """Open a file, which must be of the `expected` version if there is one."""
+    fd, status = open_file(path)
+    try:
+        if expected is not None and stamp_of(status) == expected.stamp and status.st_size == expected.size:
+            version = expected
+        else:
+            version = identify(fd, status)
+            if expected is not None and not version.same_content(expected):
+                raise changed(path)
+        if io == "mmap" and version.size:
+            if maps.can_map():
+                return MappedSource(path, version, fd, status)
+            warn(f"views of {maps.MAX_LIVE_MAPS} files are alive, so further files are copied, not mapped")
+        return PreadSource(path, version)
+    except OSError as error:
+        raise file_error(path, error) from None
+    finally:
+        os.close(fd)

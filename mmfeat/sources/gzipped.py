@@ -1,0 +1,166 @@
+"""The inflated bytes of a gzip file, a block at a time from the nearest checkpoint."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import io
+import os
+import threading
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..errors import FormatError
+from .base import Cursor, Source
+from .files import PreadSource
+
+MAGIC = b"\x1f\x8b\x08"
+CACHE_BYTES = 256 << 20
+_SPACING = 1 << 20
+# Each checkpoint holds 32 KiB in memory, so a huge file gets sparser ones.
+_MAX_CHECKPOINTS = 8192
+_READ_BUFFER = 1 << 16
+
+_blocks: OrderedDict[tuple[Any, ...], bytes] = OrderedDict()
+_cached_bytes = 0
+_lock = threading.Lock()
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
+class Checkpoints(NamedTuple):
+    """The inflated size, and indexed_gzip's exported index (empty for a file of one block)."""
+
+    size: int
+    points: bytes
+
+
+class _BadMember(Exception):
+    """Carries the cause, and how many inflated bytes can be trusted."""
+
+
+def _inflate_all(file: PreadSource) -> Iterator[bytes]:
+    """Inflate every member, checking lengths and checksums, which indexed_gzip does not always do."""
+    member, total, member_start = None, 0, 0
+    for at in range(0, file.size, _READ_BUFFER):
+        data = file.read(at, min(file.size, at + _READ_BUFFER))
+        # Tape and tar tools pad a file with zeros after a member.
+        while data := data if member else data.lstrip(b"\0"):
+            member = member or zlib.decompressobj(zlib.MAX_WBITS | 16)
+            try:
+                inflated = member.decompress(data)
+            except zlib.error as error:
+                raise _BadMember(f"is damaged after compressed byte {at} ({error})", member_start) from None
+            total += len(inflated)
+            yield inflated
+            data = member.unused_data
+            if member.eof:
+                member, member_start = None, total
+    if member:
+        raise _BadMember(f"ends early, at compressed byte {file.size}; the file looks truncated", total)
+
+
+class GzipSource(Source):
+    def __init__(self, file: PreadSource, checkpoints: Checkpoints | None = None) -> None:
+        self.path = file.path
+        self._file = file
+        self._identity = (file.path, file.version)
+        self._reader: tuple[int, Any, threading.Lock] | None = None
+        self.checkpoints = checkpoints or self._survey()
+        self.size = self.checkpoints.size
+        self._starts = [0]
+        if self.checkpoints.points:
+            points = self._inflater()[0].seek_points()
+            self._starts = sorted({0, *(start for start, _ in points if start < self.size)})
+        self._starts.append(self.size)
+
+    def _survey(self) -> Checkpoints:
+        try:
+            size = sum(map(len, _inflate_all(self._file)))
+        except _BadMember as bad:
+            self.damage = f"{self.path}: the gzip stream {bad.args[0]}"
+            size = bad.args[1]
+        if size <= _SPACING:
+            return Checkpoints(size, b"")
+        import indexed_gzip
+
+        reader = self._open(spacing=max(_SPACING, size // _MAX_CHECKPOINTS))
+        with contextlib.suppress(*[indexed_gzip.ZranError] if self.damage else []):
+            reader.build_full_index()
+        exported = io.BytesIO()
+        reader.export_index(fileobj=exported)
+        self.refresh()
+        return Checkpoints(size, exported.getvalue())
+
+    def _open(self, **options: Any) -> Any:
+        import indexed_gzip
+
+        # The unbuffered class: we read whole blocks. It holds no descriptor between reads.
+        return indexed_gzip._IndexedGzipFile(
+            fileobj=Cursor(self._file), readbuf_size=_READ_BUFFER, skip_crc_check=True, **options
+        )
+
+    def _inflater(self) -> tuple[Any, threading.Lock]:
+        # A fork may have caught another thread in mid-read, so a child starts afresh.
+        if self._reader is None or self._reader[0] != os.getpid():
+            reader = self._open()
+            reader.import_index(fileobj=io.BytesIO(self.checkpoints.points))
+            self._reader = (os.getpid(), reader, threading.Lock())
+        return self._reader[1:]
+
+    def _inflate(self, start: int, stop: int) -> bytes:
+        if not self.checkpoints.points:
+            pieces: list[bytes] = []
+            with contextlib.suppress(_BadMember):  # Reported when the file was surveyed.
+                pieces.extend(_inflate_all(self._file))
+            data = b"".join(pieces)[:stop]
+        else:
+            reader, lock = self._inflater()
+            try:
+                with lock:
+                    data = reader.pread(stop - start, start)
+            except Exception as error:  # indexed_gzip has no one base class.
+                self.refresh()
+                raise FormatError(f"{self.path}: cannot inflate byte {start} onward: {error}") from None
+        if len(data) != stop - start:
+            self.refresh()
+            raise FormatError(f"{self.path}: the gzip stream ends before byte {stop}")
+        return data
+
+    def _block(self, number: int) -> bytes:
+        global _cached_bytes
+        name = (self._identity, *self._starts[number : number + 2])
+        with _lock:
+            if name in _blocks:
+                _blocks.move_to_end(name)
+                return _blocks[name]
+        block = self._inflate(*name[1:])
+        with _lock:
+            if name not in _blocks:
+                _blocks[name] = block
+                _cached_bytes += len(block)
+            while _cached_bytes > CACHE_BYTES:
+                _cached_bytes -= len(_blocks.popitem(last=False)[1])
+        return block
+
+    def read(self, start: int, stop: int) -> bytes:
+        self.refresh()
+        pieces = []
+        number = bisect.bisect_right(self._starts, start) - 1
+        while start < stop:
+            base = self._starts[number]
+            pieces.append(memoryview(self._block(number))[start - base : stop - base])
+            number += 1
+            start = self._starts[number]
+        return b"".join(pieces)
+
+    def refresh(self) -> None:
+        self._file.refresh()

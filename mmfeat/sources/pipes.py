@@ -1,0 +1,114 @@
+"""Bytes that arrive once and in order: file objects, standard input and shell commands."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ..errors import CommandError, FormatError, file_error
+from .base import MemorySource, Source, Spans, Window
+
+UNKNOWN_SIZE = 1 << 62
+# A damaged size in a header must not make us buffer the rest of a terabyte.
+MAX_STREAMED_RECORD = 8 << 30
+_READ = 1 << 18
+
+
+class PipeSource(Source):
+    """Forgets everything before the latest window. Its size is known once the end has been seen."""
+
+    glance = 1
+
+    def __init__(self, path: str, file: IO[bytes]) -> None:
+        self.path = path
+        self.size = UNKNOWN_SIZE
+        # read1 returns what has arrived rather than wait for a full buffer.
+        self._read = getattr(file, "read1", file.read)
+        self._buffer = b""
+        self._base = self._keep = 0
+
+    def ahead(self, start: int, nbytes: int) -> Window:
+        self._keep = start
+        self.holds(start + nbytes)
+        return self._buffer, self._base
+
+    def peek(self, start: int, nbytes: int) -> bytes:
+        self.holds(start + nbytes)
+        return self._buffer[start - self._base : start - self._base + nbytes]
+
+    def holds(self, stop: int) -> bool:
+        end = self._base + len(self._buffer)
+        if end < stop and end < self.size:
+            if stop - self._keep > MAX_STREAMED_RECORD:
+                raise FormatError(
+                    f"{self.path}: the record at byte {self._keep} claims {stop - self._keep} bytes, and a "
+                    f"streamed record may have {MAX_STREAMED_RECORD}; if it is real, use mmfeat.open"
+                )
+            pieces = [self._buffer[self._keep - self._base :]]
+            self._base = min(self._keep, end)
+            while end < stop:
+                pieces.append(self._receive(max(_READ, min(stop - end, 1 << 24)), end))
+                end += len(pieces[-1])
+                if not pieces[-1]:
+                    self.size = end
+                    break
+            self._buffer = b"".join(pieces)
+        return stop <= end
+
+    def _receive(self, nbytes: int, at: int) -> bytes:
+        try:
+            return self._read(nbytes)
+        except (EOFError, zlib.error) as error:
+            raise FormatError(f"{self.path}: the gzip stream is damaged after byte {at}: {error}") from None
+        except OSError as error:
+            raise file_error(self.path, error) from None
+
+    def window(self, start: int, stop: int, spans: Spans | None = None) -> Window:
+        if not self.holds(stop):
+            raise self.overrun(stop)
+        return self._buffer, self._base
+
+    def read(self, start: int, stop: int) -> bytes:
+        buffer, base = self.window(start, stop)
+        return buffer[start - base : stop - base]
+
+
+@contextlib.contextmanager
+def command_pipe(command: str, mode: str = "rb", cwd: str | None = None) -> Iterator[IO[bytes]]:
+    """Run a shell command and give its output (or, to write, its input). Its failure is an error."""
+    import shutil
+    import subprocess
+
+    # With plain sh, `gunzip -c missing.gz | copy-feats ...` would succeed with an empty table.
+    bash = shutil.which("bash")
+    shell = [bash, "-o", "pipefail", "-c"] if bash else ["/bin/sh", "-c"]
+    end: dict[str, Any] = {"stdout" if mode == "rb" else "stdin": subprocess.PIPE}
+    process = subprocess.Popen([*shell, command], cwd=cwd, **end)
+    pipe = process.stdout or process.stdin
+
+    def finish() -> None:
+        with contextlib.suppress(BrokenPipeError):
+            pipe.close()
+        # An early stage that dies of a closed pipe, as before `head`, has not failed.
+        if process.wait() not in (0, 128 + signal.SIGPIPE, -signal.SIGPIPE):
+            raise CommandError(f"the command {command!r} failed with status {process.returncode}")
+
+    try:
+        yield pipe
+    except (FormatError, BrokenPipeError):
+        finish()  # The command's failure is the better explanation.
+        raise
+    except BaseException:
+        process.kill()
+        with contextlib.suppress(CommandError):
+            finish()
+        raise
+    finish()
+
+
+def run_command(command: str, cwd: str | None) -> MemorySource:
+    with command_pipe(command, cwd=cwd) as output:
+        return MemorySource(f"{command} |", output.read())

@@ -1,0 +1,260 @@
+"""A PyTorch dataset over a store, and a batch sampler for it.
+
+Samplers hand the dataset positions, never keys, so a worker's memory does not grow with the corpus.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .errors import UsageError, require
+from .reading.batches import load_kernels
+from .reading.joins import Join
+from .reading.store import Store
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "torch")
+
+__all__ = ["Batch", "BucketSampler", "Dataset", "collate"]
+
+
+class Positions(list[int]):
+    """A batch of positions that knows its epoch, so that workers which outlive an epoch crop anew."""
+
+    epoch = 0
+
+
+class Batch(dict[str, Any]):
+    """`keys`, and for each store its tensor (or a list, for text) and `<name>_lengths`.
+
+    A dataset of one store gives `data` and `lengths`. With crops there are also `starts`.
+    """
+
+
+def collate(batch: Any) -> Any:
+    """The `collate_fn` for a `Dataset`, which decodes straight into a padded batch."""
+    return dict(batch)
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function: well-spread bits from a counter, with no generator to carry around."""
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> 31
+
+
+class Dataset(torch.utils.data.Dataset):
+    """A map-style dataset whose `__getitems__` reads a whole batch at once. Use it with `collate`.
+
+    Parameters
+    ----------
+    store
+        A store or a join.
+    frames
+        Take a random crop of so many rows from each record; shorter records are padded. A crop depends
+        only on `seed`, the epoch and the position.
+    crop
+        Which stores of a join are cropped together, such as features and their alignments. By default
+        those whose lengths all equal the first store's.
+    pad
+        What pads the batch: one number, or one for each store by name.
+    dtype
+        The NumPy dtype to read reals as.
+    """
+
+    def __init__(
+        self,
+        store: Store | Join,
+        *,
+        frames: int | None = None,
+        crop: Sequence[str] | None = None,
+        seed: int = 0,
+        pad: float | Mapping[str, float] = 0,
+        dtype: Any = None,
+    ) -> None:
+        self.stores = dict(store.stores) if isinstance(store, Join) else {"data": store}
+        self.frames, self.seed, self.dtype = frames, seed, dtype
+        self._first = first = next(iter(self.stores.values()))
+        self._pads = pad if isinstance(pad, Mapping) else dict.fromkeys(self.stores, pad)
+        if unknown := {*self._pads, *(crop or ())} - self.stores.keys():
+            raise UsageError(f"there is no store {min(unknown)!r}; the stores are {', '.join(self.stores)}")
+        if frames is not None and frames < 1:
+            raise UsageError(f"frames={frames} must be positive")
+        # In shared memory, so that `set_epoch` reaches persistent workers.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        models = {name: each._place(each.key_at(0)) for name, each in self.stores.items() if len(each)}
+        self._reals = {name for name, place in models.items() if place.dtype.kind == "f"}
+        self._text = {name for name, place in models.items() if not place.codec.is_array}
+        self._cropped: Sequence[str] = ()
+        if frames is not None:
+            first._reader.resolved()  # Here, once, rather than in every worker.
+            self._cropped = crop or [name for name, place in models.items() if self._in_step(name, place)]
+        load_kernels(place.codec for place in models.values())
+
+    def _in_step(self, name: str, place: Any) -> bool:
+        store, first = self.stores[name], self._first
+        if store is first or not (place.codec.is_array and place.codec.ndim):
+            return store is first
+        differing = np.flatnonzero(store.lengths != first.lengths)
+        # Targets that only nearly match would be left whole beside cropped features, and mislead.
+        if len(differing) and (abs(store.lengths - first.lengths) <= 3).mean() > 0.5:
+            at = int(differing[0])
+            raise UsageError(
+                f"{first.key_at(at)!r} has {first.lengths[at]} rows but {store.lengths[at]} in {name}, so they "
+                "cannot be cropped in step; say which stores to crop with crop="
+            )
+        return not len(differing)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the crops, with any sampler but `BucketSampler`, whose batches carry their epoch."""
+        self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def _starts(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        store = self.stores[self._cropped[0]]
+        heights = store._reader.describe(store._selection.take(positions)).extents()[1]
+        salt = _mix(_mix(np.array([self.seed % 2**64], np.uint64) + np.uint64(1)) + np.uint64(epoch))
+        choices = np.maximum(heights - self.frames, 0).astype(np.uint64) + np.uint64(1)
+        return (_mix(_mix(positions.astype(np.uint64)) ^ salt) % choices).astype(np.int64)
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        positions = np.asarray(indices, np.int64)
+        if len(positions) and not -len(self) <= positions.min() <= positions.max() < len(self):
+            raise IndexError(f"a position is outside a dataset of {len(self)} records")
+        positions = positions % (len(self) or 1)
+        first = self._first
+        batch = Batch(keys=first._reader.index.whole().names(first._selection.take(positions)))
+        starts = None
+        if self._cropped:
+            starts = self._starts(
+                positions, indices.epoch if isinstance(indices, Positions) else int(self._epoch)
+            )
+            batch["starts"] = torch.from_numpy(starts)
+        for name, store in self.stores.items():
+            if name in self._text:
+                batch[name] = [store[key] for key in batch["keys"]]
+                continue
+            window = (starts, self.frames) if name in self._cropped else (None, None)
+            dtype = self.dtype if name in self._reals else None
+            data, lengths = store._batch_rows(
+                store._selection.take(positions), *window, self._pads.get(name, 0), dtype, None
+            )
+            batch[name] = torch.from_numpy(data)
+            batch["lengths" if name == "data" else f"{name}_lengths"] = torch.from_numpy(lengths)
+        return batch
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """One record, with the fields of a `Batch` and `key` for `keys`."""
+        return {
+            "key" if name == "keys" else name: values[0]
+            for name, values in self.__getitems__([index]).items()
+        }
+
+
+class BucketSampler(torch.utils.data.Sampler):
+    """Batches of records of like length, for a `DataLoader`'s `batch_sampler`.
+
+    The batches depend only on the arguments and the epoch. Every rank gets the same number of them, and
+    every record is in exactly one.
+
+    Parameters
+    ----------
+    lengths
+        The rows of each record, as `store.lengths` gives them.
+    max_frames
+        The most that a batch may hold once padded: its size times its longest record.
+    max_size
+        The most records in a batch.
+    frames
+        The dataset's crop, if it has one; every record then counts as that long.
+    rank, world_size
+        By default those of `torch.distributed`, if it is initialised.
+    """
+
+    def __init__(
+        self,
+        lengths: Any,
+        max_frames: int,
+        *,
+        max_size: int | None = None,
+        frames: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.rank = rank if rank is not None else torch.distributed.get_rank() if distributed else 0
+        self.world_size = (
+            world_size if world_size is not None else torch.distributed.get_world_size() if distributed else 1
+        )
+        self._lengths = np.asarray(lengths) if frames is None else np.full(len(lengths), frames)
+        if not 0 <= self.rank < self.world_size or max_frames < 1 or (max_size is not None and max_size < 1):
+            raise UsageError("rank must be from 0 to world_size - 1, and max_frames and max_size positive")
+        if (longest := int(self._lengths.max(initial=0))) > max_frames:
+            raise UsageError(
+                f"the record at position {self._lengths.argmax()} has {longest} rows, more than "
+                f"max_frames={max_frames}; raise it, crop, or leave such records out with subset"
+            )
+        self.max_frames, self.max_size, self.shuffle, self.seed = max_frames, max_size, shuffle, seed
+        self.epoch = self._start = 0
+        self._plan: tuple[int, np.ndarray, np.ndarray] | None = None
+
+    def set_epoch(self, epoch: int, start: int = 0) -> None:
+        """Choose the epoch. To resume, `start` is how many of its batches this rank has trained on."""
+        if start < 0:
+            raise UsageError(f"start={start} cannot be negative")
+        self.epoch, self._start = epoch, start
+
+    def _bounds(self, lengths: np.ndarray) -> list[tuple[int, int]]:
+        """Cut records, longest first, into batches, as many as the ranks can share evenly."""
+        bounds, at = [], 0
+        while at < len(lengths):
+            size = min(self.max_frames // max(1, int(lengths[at])), self.max_size or len(lengths))
+            bounds.append((at, at := min(len(lengths), at + size)))
+        while len(bounds) % self.world_size:
+            largest = max(range(len(bounds)), key=lambda i: bounds[i][1] - bounds[i][0])
+            low, high = bounds[largest]
+            if high - low < 2:
+                raise UsageError(
+                    f"{len(lengths)} batches of one record cannot be shared evenly by {self.world_size} ranks"
+                )
+            bounds[largest : largest + 1] = (low, (low + high) // 2), ((low + high) // 2, high)
+        return bounds
+
+    def _batches(self) -> tuple[np.ndarray, np.ndarray]:
+        """The positions in batch order, and this rank's batches as bounds into them."""
+        if self._plan is None or self._plan[0] != self.epoch:
+            random = np.random.default_rng([self.seed % 2**64, self.epoch])
+            order = random.permutation(len(self._lengths)) if self.shuffle else np.arange(len(self._lengths))
+            # Lengths within about 2% share a bucket, so that batches differ from one epoch to the next.
+            buckets = np.ceil(np.log(np.maximum(self._lengths, 1)) / math.log(1.02)).astype(np.int16)
+            ceilings = np.zeros(buckets.max(initial=0) + 1, np.int64)
+            np.maximum.at(ceilings, buckets, self._lengths)
+            order = order[np.argsort(-buckets[order], kind="stable")]
+            bounds = np.array(self._bounds(ceilings[buckets[order]]), np.int64).reshape(
+                -1, self.world_size, 2
+            )
+            # Ranks take neighbouring batches at each step, so that none waits long for another.
+            steps = random.permutation(len(bounds)) if self.shuffle else np.arange(len(bounds))
+            self._plan = self.epoch, order, bounds[steps, self.rank]
+        return self._plan[1:]
+
+    def __len__(self) -> int:
+        return max(0, len(self._batches()[1]) - self._start)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order, bounds = self._batches()
+        epoch = self.epoch
+        for low, high in bounds[self._start :]:
+            positions = Positions(order[low:high].tolist())
+            positions.epoch = epoch
+            yield positions

@@ -1,0 +1,1 @@
+"""Writing records so that a file appears whole or not at all."""

@@ -1,0 +1,253 @@
+"""`mmfeat.Writer`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+from sortedcontainers import SortedDict
+
+from .. import formats
+from ..atomic import replacing
+from ..errors import DuplicateKeyError, Error, UsageError, file_error
+from ..formats import fec, filetensor, npy, raw
+from ..formats.codec import Record
+from ..formats.kaldi import matrix, records
+from ..formats.listing import decode_key, encode_key
+from ..formats.lists import location_of
+from ..options import Path, absolute, make_options
+from ..specifiers import split_specifier
+from .sinks import FileSink, FolderSink
+
+Encoder = Callable[[Any, dict[str, Any]], tuple[Record, list[Any]]]
+
+# Each format's encoder, the meta that it stores, and the suffix of its files in a folder.
+WRITERS: dict[str, tuple[Any, tuple[str, ...], str]] = {
+    "ark": (records.encode, ("rate",), ".mat"),
+    "npz": (npy.encode, (), ""),
+    "npy": (npy.encode, (), ".npy"),
+    "filetensor": (filetensor.encode, (), ".ft"),
+    "fec": (fec.encode, ("rates",), ".fec"),
+    "raw": (raw.encode, (), ".raw"),
+}
+
+
+def is_folder(path: Path) -> bool:
+    return os.fsdecode(path).endswith("/") or os.path.isdir(path)
+
+
+def destination(path: Path, scp: Path | None, text: bool) -> tuple[str, str | None, bool]:
+    """The path, the scp and the text flag, from a plain path or a specifier such as ``ark,scp:a.ark,a.scp``."""
+    flags, location = split_specifier(path) if isinstance(path, str) else ((), os.fsdecode(path))
+    if "ark" in flags and "scp" in flags:
+        location, _, scp = location.partition(",")
+    if location in ("", "-") or location.startswith("|") or (flags and "ark" not in flags) or scp == "":
+        raise UsageError(
+            f"cannot write to {path!r}: a writer needs a file name (mmfeat cat writes to a pipe)"
+        )
+    return location, None if scp is None else os.fsdecode(scp), text or "t" in flags
+
+
+def format_for(path: str, format: str | None, headerless: Any) -> str:
+    name = format or ("raw" if headerless else None if is_folder(path) else formats.by_suffix(path) or "ark")
+    if name not in WRITERS or (name == "npz" and is_folder(path)):
+        wanted = "a folder needs" if is_folder(path) else "it needs"
+        raise UsageError(f"{path}: {wanted} a format= that can be written there, of {', '.join(WRITERS)}")
+    if path.lower().endswith((".gz", ".scp", ".lst")):
+        raise UsageError(
+            f"{path}: mmfeat writes no gzip files or bare lists; name an archive, and an scp with scp="
+        )
+    return name
+
+
+def check_scp(scp: str, archives: Iterable[str]) -> None:
+    """Refuse an scp's name now rather than after hours, and never let it replace data."""
+    if not os.path.isdir(os.path.dirname(os.path.realpath(scp))):
+        raise UsageError(f"{scp}: its folder does not exist")
+    taken = os.path.realpath(scp) in map(os.path.realpath, archives)
+    if not taken and os.path.exists(scp):
+        taken = not os.path.isfile(scp)
+        if not taken:
+            with open(scp, "rb") as file:
+                head = file.read(formats.HEAD)
+            taken = b"\0" in head or formats.archive.sniff_arrays(head, 0)
+    if taken:
+        raise UsageError(f"{scp}: it is not an scp, and writing one there would destroy it")
+
+
+class Writer:
+    """Writes records by key. The files appear under their names only on a clean `close`.
+
+    Parameters
+    ----------
+    path
+        A file, whose suffix gives the format (a Kaldi archive by default); or a folder, ending with ``/``,
+        which gets a file for each key.
+    scp
+        Where to write an scp for a Kaldi archive, in Kaldi's sorted order.
+    compress
+        One of Kaldi's compression methods, 1 to 7, for matrices.
+    text
+        Write a Kaldi archive in text form.
+    format
+        ``ark``, ``npz``, ``npy``, ``filetensor``, ``fec`` or ``raw``.
+    raw
+        The dtype and width of headerless raw files. ``format="raw"`` alone writes the header.
+    suffix
+        The suffix of the files in a folder.
+    resume
+        Continue from the ``.partial`` of a run that died. `key in writer` tells what is done.
+    index_dir
+        Where the sidecar goes instead of beside the data.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        scp: Path | None = None,
+        compress: int | None = None,
+        text: bool = False,
+        format: str | None = None,
+        raw: tuple[Any, int] | None = None,
+        suffix: str | None = None,
+        resume: bool = False,
+        index_dir: Path | None = None,
+    ) -> None:
+        self.path, scp, self.text = destination(path, scp, text)
+        self.format = format_for(self.path, format, raw)
+        options = make_options(raw=raw, index_dir=index_dir)
+        folder = is_folder(self.path)
+        if compress is not None and (
+            compress not in matrix.METHODS or isinstance(compress, bool) or self.text
+        ):
+            raise UsageError(
+                f"compress={compress!r} must be one of Kaldi's methods, 1 to 7, and cannot go with text"
+            )
+        if (self.format != "ark" and (compress or self.text)) or (scp and (folder or self.format != "ark")):
+            raise UsageError(f"{self.path}: compress=, text= and scp= are for Kaldi archives")
+        if (raw and self.format != "raw") or (suffix and not folder):
+            raise UsageError(f"{self.path}: raw= is for raw files, and suffix= for folders")
+        encode, self.meta_names, default_suffix = WRITERS[self.format]
+        settings = {"ark": {"compress": compress, "as_text": self.text}, "raw": {"raw": options.raw}}
+        self._encode: Encoder = functools.partial(encode, **settings.get(self.format, {}))
+        self._scp = None if scp is None else (os.path.realpath(scp), location_of(self.path))
+        self._offsets = SortedDict()
+        self._lock = threading.Lock()
+        self._sink: FileSink | FolderSink | None = None
+        target = absolute(self.path, options.cwd)
+        with self._errors():
+            if scp is not None:
+                check_scp(scp, [target])
+            if folder:
+                self._sink = FolderSink(target, suffix or default_suffix, options, resume)
+            else:
+                self._sink = FileSink(target, self.format, options, resume, self.text)
+            try:
+                self._offsets.update(self._sink.recover())
+            except BaseException:
+                self.abort()
+                raise
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise error if isinstance(error, Error) else file_error(self.path, error, "write") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+    def __del__(self) -> None:
+        if getattr(self, "_sink", None) is not None:
+            self._sink.partial.release()  # type: ignore[union-attr]
+
+    def __repr__(self) -> str:
+        return f"<mmfeat.Writer {self.path!r}: {len(self):,} records{', closed' * (self._sink is None)}>"
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(decode_key, self._offsets)
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and encode_key(key) in self._offsets
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.write(key, value)
+
+    def write(self, key: str, value: Any, **meta: Any) -> None:
+        """Add a record. `rate=` makes it a wave, and `rates=` are an FEC file's.
+
+        A key or value that is refused leaves the output as it was, and the writer usable.
+        """
+        try:
+            if meta and (unknown := meta.keys() - set(self.meta_names)):
+                raise UsageError(f"has {min(unknown)}=, which the {self.format} format does not store")
+            encoded = self._encode(value, meta)
+        except UsageError as error:
+            raise UsageError(f"{self.path}: {key!r} {error}") from None
+        self.write_encoded(key, *encoded)
+
+    def write_encoded(self, key: str, record: Record, pieces: list[Any]) -> None:
+        with self._lock:
+            if (sink := self._sink) is None:
+                raise UsageError(f"{self.path}: the writer is closed")
+            try:
+                name = sink.check_key(key)
+            except UsageError as error:
+                raise UsageError(f"{self.path}: {error}") from None
+            if name in self._offsets:
+                raise DuplicateKeyError(f"{self.path}: the key {key!r} has already been written")
+            try:
+                self._offsets[name] = sink.put(name, record, pieces)
+            except OSError as error:
+                raise file_error(self.path, error, "write") from None
+
+    def close(self) -> None:
+        """Give the files their names. If this fails, the ``.partial`` stays for `resume=True`."""
+        with self._lock:
+            sink, self._sink = self._sink, None
+        if sink is None:
+            return
+        try:
+            with self._errors():
+                sink.seal()
+                if self._scp is None:
+                    sink.partial.publish()
+                else:
+                    self._publish_with_scp(sink, *self._scp)
+                sink.index()
+        finally:
+            sink.partial.release()
+
+    def _publish_with_scp(self, sink: Any, scp: str, location: bytes) -> None:
+        with replacing(scp) as file:
+            file.writelines(b"%s %s:%d\n" % (key, location, offset) for key, offset in self._offsets.items())
+            file.flush()
+            os.fsync(file.fileno())
+            # Two renames cannot be one, so for a moment there is no scp rather than a wrong one.
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(scp)
+            sink.partial.publish()
+
+    def abort(self, *, keep: bool = True) -> None:
+        """Stop without publishing. With `keep`, any records stay in the ``.partial`` for `resume=True`."""
+        with self._lock:
+            sink, self._sink = self._sink, None
+        if sink is not None:
+            if not keep or not (self._offsets or getattr(sink.partial, "size", 0)):
+                sink.partial.remove()
+            sink.partial.release()
