@@ -63,7 +63,7 @@ def _check_keys_survive(store: Store, path: str, name: str, split: int | None) -
     if not (numbered and all(key.rpartition("/")[2] == str(i) for i, key in enumerate(store))):
         raise UsageError(
             f"{path}: a {name} file stores no keys, so those of {len(store)} records would be lost; "
-            f"write a folder, such as {stem}/, with format={name!r}"
+            f"write a folder, such as {stem}/, in the {name} format"
         )
 
 
@@ -131,7 +131,7 @@ def convert(
         if each and os.path.exists(each) and (not is_folder(each) or os.listdir(each))
     ]
     if existing and not overwrite:
-        raise UsageError(f"{existing[0]}: it exists already; pass overwrite=True (--overwrite) to replace it")
+        raise UsageError(f"{existing[0]}: it exists already; pass overwrite=True to replace it")
     index_dir = store._reader.index.options.index_dir
     settings = {
         "compress": compress,

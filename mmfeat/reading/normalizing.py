@@ -111,3 +111,6 @@ class NormalizedPlace:
 
     def values(self, start: int, stop: int) -> np.ndarray:
         return self.block(start, stop, 0, self._place.width)
+
+    def whole(self) -> np.ndarray:
+        return self.values(0, self._place.height)

@@ -21,10 +21,24 @@ MAX_ANNOUNCED_VIEW = 4 << 20
 _ALL = slice(None)
 
 
+def owned(value: Any) -> Any:
+    """The value as the caller's own: a plain, writable array where it was a view."""
+    if isinstance(value, np.ndarray) and not (value.flags.writeable and value.dtype.isnative):
+        return np.array(value, value.dtype.newbyteorder("="), order="C")
+    return value
+
+
 def frozen(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         value.setflags(False)
     return value
+
+
+def clip(first: Any, last: Any, left: Any, right: Any, rows: Any, cols: Any) -> tuple[Any, ...]:
+    """An scp range as top, height, left and width. For numbers and arrays alike; an open bound is -1."""
+    top, left = first + (first < 0), left + (left < 0)
+    bottom = rows + (last >= 0) * (last < rows) * (last + 1 - rows)
+    return top, bottom - top, left, right + 1 + (right < 0) * cols - left
 
 
 class Place:
@@ -122,6 +136,14 @@ class Place:
         # Or the view would keep a buffer of the whole record's size alive.
         return value.copy() if codec.is_view and spans and not self.source.mapped else value
 
+    def stored(self) -> bytes:
+        """A copy of all the record's bytes."""
+        buffer, pos = self.fetch(None)
+        return buffer[pos : pos + self.nbytes]
+
+    def whole(self) -> Any:
+        return self.values(0, self.height)
+
     def fill(self, out: np.ndarray, start: int, left: int = 0) -> None:
         """Decode straight into `out`, from that row and column on."""
         buffer, pos = self.fetch(self.spans(start, start + len(out)))
@@ -187,12 +209,12 @@ def select(place: Any, index: tuple[Any, ...]) -> Any:
     """`value[index]`, touching only the rows and, where that saves work, the columns that it needs."""
     codec = place.codec
     if not index:
-        return frozen(place.values(0, place.height))
+        return frozen(place.whole())
     if not codec.by_rows:
         raise UsageError(f"{decode_key(place.key)!r} is a {codec.name} record, which has no rows to slice")
     rows = _narrow(index[0], place.height, 0) if codec.ndim else None
     if rows is None:
-        return frozen(sliced(place.values(0, place.height), index))
+        return frozen(sliced(place.whole(), index))
     start, stop, first = rows
     if first is _ALL and len(index) == 1:
         return frozen(place.values(start, stop))

@@ -19,7 +19,7 @@ from ..indexing.table import Entry, Table
 from ..jit import Budget
 from ..options import Options
 from .archives import Archives
-from .place import MAX_ANNOUNCED_VIEW, Place
+from .place import MAX_ANNOUNCED_VIEW, Place, clip, frozen
 from .targets import Targets
 
 if TYPE_CHECKING:
@@ -63,14 +63,7 @@ class Described(NamedTuple):
         if self.table.ranges is None:
             zeros = np.zeros(len(rows), np.int64)
             return zeros, rows, zeros, cols
-        return _clip(*self.table.ranges[self.rows].T, rows, cols)
-
-
-def _clip(first: Any, last: Any, left: Any, right: Any, rows: Any, cols: Any) -> tuple[Any, ...]:
-    """An scp range as top, height, left and width. For numbers and arrays alike; an open bound is -1."""
-    top, left = first + (first < 0), left + (left < 0)
-    bottom = rows + (last >= 0) * (last < rows) * (last + 1 - rows)
-    return top, bottom - top, left, right + 1 + (right < 0) * cols - left
+        return clip(*self.table.ranges[self.rows].T, rows, cols)
 
 
 def _resolve_elsewhere(recipe: Recipe, rows: np.ndarray) -> Any:
@@ -109,11 +102,7 @@ class Reader:
                 if type(value) is _ndarray:
                     value.setflags(False)
                 return value
-        place = self.place(table, row, entry)
-        value = place.values(0, place.height)
-        if type(value) is _ndarray:
-            value.setflags(False)
-        return value
+        return frozen(self.place(table, row, entry).whole())
 
     def place(self, table: Table, row: int, entry: Entry, codec: Codec | None = None) -> Place:
         """Locate a row's record. `codec` goes with an entry that `describe` resolved."""
@@ -131,7 +120,7 @@ class Reader:
             offset, (codec, nbytes, rows, cols), check, lead = self.targets.resolve(table, row, entry, source)
         place = Place(source, key, offset, codec, nbytes, rows, cols, check, lead, self._mismatch)
         if table.ranges is not None:
-            place.top, place.height, place.left, place.width = _clip(*table.ranges[row].tolist(), rows, cols)
+            place.top, place.height, place.left, place.width = clip(*table.ranges[row].tolist(), rows, cols)
         return place
 
     def _mismatch(self, place: Place) -> Error:

@@ -6,10 +6,8 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
-
-import numpy as np
 
 from .. import formats
 from ..errors import Damage, FormatError, UsageError, file_error, warn
@@ -22,9 +20,32 @@ from ..sources.base import Buffer
 from ..sources.pipes import PipeSource, command_pipe
 from ..specifiers import split_specifier
 from .opening import open_with
+from .place import owned
 
-Streamed = tuple[str, Any, str, Callable[[], dict[str, Any]]]
-"""A key, its value, its codec's name, and a function that gives its meta."""
+Streamed = tuple[str, Any]
+"""A key and its `Place`, or its `_Arrived`."""
+
+
+class _Arrived:
+    """A record that has come through a pipe, with as much of `Place` as a reader of streams needs."""
+
+    __slots__ = ("_buffer", "_pos", "_record", "_whence", "codec")
+
+    def __init__(self, record: Record, buffer: Buffer, pos: int, whence: tuple[str, int, str]) -> None:
+        self._record, self._buffer, self._pos, self._whence = record, buffer, pos, whence
+        self.codec = record.codec
+
+    def whole(self) -> Any:
+        try:
+            return self._record.decode(self._buffer, self._pos)
+        except Damage as damage:
+            raise damage.at(*self._whence) from None
+
+    def meta(self) -> dict[str, Any]:
+        return self.codec.meta(self._buffer, self._pos, *self._record[1:])
+
+    def stored(self) -> bytes:
+        return self._buffer[self._pos : self._pos + self._record.nbytes]
 
 
 class _Rest(io.RawIOBase):
@@ -41,17 +62,10 @@ class _Rest(io.RawIOBase):
         return data
 
 
-def _owned(value: Any) -> Any:
-    return (
-        np.array(value, order="C") if isinstance(value, np.ndarray) and not value.flags.writeable else value
-    )
-
-
 def _from_store(source: Any, options: Options) -> Iterator[Streamed]:
-    store = open_with(source, options)
-    for key in store:
-        place = store._place(key)
-        yield key, _owned(place.values(0, place.height)), place.codec.name, place.meta
+    # A pass in order has no need to choose between records of one key.
+    duplicates = "all" if options.duplicates == "error" else options.duplicates
+    return open_with(source, options._replace(duplicates=duplicates))._places()
 
 
 def _from_copy(source: PipeSource, name: str, options: Options) -> Iterator[Streamed]:
@@ -86,23 +100,15 @@ def _from_pipe(name: str, file: IO[bytes], table: str | None, options: Options) 
     hints = hints_for(name if os.path.exists(name) else "stream", options)
     try:
         for key, offset, record, buffer, pos in archive.read_in_order(source, hints):
-            try:
-                value = _owned(record.decode(buffer, pos))
-            except Damage as damage:
-                raise damage.at(name, offset, key) from None
-            yield key, value, record.codec.name, _meta_getter(record, buffer, pos)
+            yield key, _Arrived(record, buffer, pos, (name, offset, key))
     except FormatError as error:
         if not options.salvage:
             raise
         warn(f"only the records before the damage were read: {error}")
 
 
-def _meta_getter(record: Record, buffer: Buffer, pos: int) -> Callable[[], dict[str, Any]]:
-    return lambda: record.codec.meta(buffer, pos, *record[1:])
-
-
 @contextlib.contextmanager
-def _opened(location: str) -> Iterator[IO[bytes]]:
+def opened(location: str) -> Iterator[IO[bytes]]:
     if location == "-":
         yield sys.stdin.buffer
     elif location.endswith("|"):
@@ -134,13 +140,12 @@ def _is_archive(path: str, table: str | None, options: Options) -> bool:
     """Whether a regular file can be read in one pass, with no index."""
     if table == "scp" or not os.path.isfile(path) or options.raw or options.keys != "record":
         return False
-    with _opened(path) as file:
+    with opened(path) as file:
         head = file.read(formats.HEAD)
     if head.startswith(gzipped.MAGIC):
-        return (
-            table == "ark"
-            or (formats.by_suffix(path) in (None, "ark")
-            and formats.split_name(path)[1] not in (".scp", ".lst", ".mat"))
+        return table == "ark" or (
+            formats.by_suffix(path) in (None, "ark")
+            and formats.split_name(path)[1] not in (".scp", ".lst", ".mat")
         )
     return table == "ark" or options.format == "ark" or (not options.format and archive.sniff_arrays(head, 0))
 
@@ -167,7 +172,7 @@ def records_of(source: Any, options: Options) -> Iterator[Streamed]:
         if not (literal and location.endswith("|")) and (
             is_stream(source) or _is_archive(location, table, options)
         ):
-            with _opened(location) as file:
+            with opened(location) as file:
                 yield from _from_pipe("standard input" if location == "-" else location, file, table, options)
             return
     yield from _from_store(source, options)
@@ -189,4 +194,4 @@ def stream(source: Any, **options: Any) -> Iterator[tuple[str, Any]]:
     CommandError
         At the end of the records, if the command failed.
     """
-    return (record[:2] for record in records_of(source, make_options(**options)))
+    return ((key, owned(record.whole())) for key, record in records_of(source, make_options(**options)))

@@ -1,204 +1,62 @@
-"""Following a line of an scp or list to its record, and making sure that it is the right one."""
+"""Resolving the lines of an scp or list, one at a time or many at once."""
 
 from __future__ import annotations
 
-import bisect
-from zlib import crc32
-
 import numpy as np
 
-from ..errors import Damage, Error, FormatError, StaleIndexError, Truncated
-from ..formats.codec import Codec, Record
+from ..errors import Damage
+from ..formats.codec import Codec
 from ..formats.kaldi import records
-from ..formats.kaldi.kinds import Kinds, readings_of
-from ..formats.listing import decode_key
-from ..formats.lists import KEYLESS
-from ..indexing.catalog import Index
-from ..indexing.inputs import one_file
-from ..indexing.scanning import scan_source
-from ..indexing.table import DATA, UNSEEN, Entry, Table
+from ..formats.kaldi.kinds import readings_of
+from ..indexing.table import Entry, Table
 from ..jit import Budget
 from ..sources.base import Source
-from ..sources.version import changed
 from .archives import Archives
+from .pointers import GLANCE, SMALL_ARCHIVE, Follower, Found
 
-Found = tuple[int, Record, int, int]
-"""A record's offset, description, check and lead."""
-
-# Kaldi forgives a range that ends this many rows late, as rounded segment times do.
-_ROW_TOLERANCE = 3
-# An archive this small is simply indexed when in any doubt.
-_SMALL_ARCHIVE = 16 << 20
-_MAX_OWN_INDEXES = 1024
-_GLANCE = 32
 _budget = Budget(100_000)
-
-
-def _renames(key: bytes, stored: bytes) -> bool:
-    """Whether `key` is `stored` with something added, as sp0.9-utt1 is. utt10 is not utt1's."""
-    at = -1
-    while (at := key.find(stored, at + 1)) >= 0:
-        front, back = key[:at][-1:] + stored[:1], stored[-1:] + key[at + len(stored) :][:1]
-        if not any(len(joint) == 2 and joint.isdigit() for joint in (front, back)):
-            return True
-    return False
-
-
-def check_range(bounds: list[int], record: Record) -> None:
-    first, last, left, right = bounds
-    codec = record.codec
-    if max(bounds) < 0:
-        return
-    if not (codec.is_array and codec.ndim and (left < 0 or codec.ndim == 2)):
-        raise Damage(
-            f"is a {codec.name} record of shape {record.shape}, which cannot take its scp line's range"
-        )
-    if first > record.rows or last >= record.rows + _ROW_TOLERANCE or right >= record.cols:
-        ranges = ",".join(f"{low}:{high}" if low >= 0 else ":" for low, high in (bounds[:2], bounds[2:]))
-        raise Damage(
-            f"has the shape {record.shape}, so its scp line's range [{ranges}] is too long (ends are inclusive)"
-        )
 
 
 class Targets:
     def __init__(self, archives: Archives) -> None:
         self._archives = archives
-        self._index = archives.index
-        self._options = archives.index.options
-        self._own_indexes: dict[int, Index] = {}
-        # The bytes that might be the front of a longer key rather than the end of the previous record.
+        self._index = index = archives.index
         self._joins_key = np.zeros(256, np.uint8)
-        self._joins_key[list(bytes.fromhex(self._index.table.header["key_bytes"]) + b"-_0123456789")] = 1
-        self._joins = self._joins_key.tobytes()
+        self._joins_key[list(bytes.fromhex(index.table.header["key_bytes"]) + b"-_0123456789")] = 1
+        self._follower = Follower(index.options, self._joins_key.tobytes())
 
     def resolve(self, table: Table, row: int, entry: Entry, source: Source) -> Found:
-        key, offset = table.key_of(entry), entry[1]
-        try:
-            if offset in (KEYLESS, 0):
-                found = self._whole_file(source, key)
-            else:
-                found = self._keyed(table, row, entry, source, key)
-            if table.ranges is not None:
-                check_range(table.ranges[row].tolist(), found[1])
-        except Damage as damage:
-            raise damage.at(source.path, max(offset, 0), decode_key(key)) from None
-        return found
+        key = table.key_of(entry)
+        bounds = None if table.ranges is None else table.ranges[row].tolist()
+        return self._follower.follow(
+            source, key, entry[1], bounds, lambda: self._starts_key(row, entry, source, key)
+        )
 
-    def _whole_file(self, source: Source, key: bytes) -> Found:
-        options = self._options._replace(format=self._options.kind, salvage=False)
-        scan = scan_source(source, UNSEEN, None, options)
-        rows, keys, _ = scan.listing.finish()
-        # A lone record under another key is fine in an npz or a command's output, but not in an archive.
-        misnamed = scan.format == "ark" and not scan.listing.uses_stem and keys[:-1] != key
-        if scan.role != DATA or len(rows) != 1 or (misnamed and not source.path.endswith("|")):
-            raise FormatError(
-                f"{source.path}: {decode_key(key)!r} names this whole file, which holds {len(rows)} keyed "
-                "records; its line lacks an offset or is cut short"
-            )
-        _, offset, nbytes, height, width, _, number, check, lead, _ = rows[0].item()
-        return offset, Record(list(scan.listing.codecs)[number - 1], nbytes, height, width), check, lead
-
-    def _keyed(self, table: Table, row: int, entry: Entry, source: Source, key: bytes) -> Found:
-        offset, lead = entry[1], len(key) + 1
-        if offset > source.size:
-            raise self._stale(entry, source, key, f"the file has only {source.size} bytes")
-        start = max(0, offset - lead - 1)
-        buffer, base = source.window(start, min(source.size, offset + _GLANCE))
-        before = buffer[start - base : offset - base]
-        if self._options.renamed:
-            lead = 0
-        elif not (before[-lead:-1] == key and before[-1] in b" \t") or (
-            offset > lead and self._joins[before[0]] and not self._starts_key(table, row, entry, source, key)
-        ):
-            return self._from_own_index(table, row, entry, source, key)
-        parsed = records.parse_at(source, offset, self._options.kind)
-        if type(parsed) is dict or self._options.kind:
-            readings, kinds = readings_of(parsed), Kinds(self._options.kind)
-            if len(readings) > 1 and not self._options.kind and lead:
-                return self._from_own_index(table, row, entry, source, key)
-            kinds.admit(readings)
-            parsed = readings[kinds.choose(readings)]
-        head = parsed.codec.head
-        if offset + parsed.nbytes > source.size:
-            raise Truncated(parsed.nbytes, source.size - offset)
-        if lead and (not parsed.codec.ndim or (not head and offset + parsed.nbytes == source.size)):
-            # A cut record can pass for a scalar or a last line; the archive's other records tell.
-            return self._from_own_index(table, row, entry, source, key)
-        if head > _GLANCE:
-            buffer, base = source.window(start, offset + head)
-        return offset, parsed, crc32(buffer[offset - lead - base : offset + head - base]), lead
-
-    def _starts_key(self, table: Table, row: int, entry: Entry, source: Source, key: bytes) -> bool:
-        """Whether the key found before the offset is all of the stored key: 1 is also the end of 11."""
-        if not table.sidecar.trusted:
-            table = self._index.whole()
-        start = entry[1] - len(key) - 1
+    def _starts_key(self, row: int, entry: Entry, source: Source, key: bytes) -> bool:
+        """Sure if the previous line's record ends where the key starts. Indexing a large archive is dear,
+        so it is also believed if the archive is older than the scp and no longer key in the scp fits."""
+        index = self._index
+        table, start = index.whole(), entry[1] - len(key) - 1
         if row and (previous := table.entry(row - 1))[5] == entry[5] and 0 < previous[1] < start:
-            source.window(previous[1], min(source.size, previous[1] + _GLANCE))
+            source.window(previous[1], min(source.size, previous[1] + GLANCE))
             try:
-                readings = readings_of(records.parse_at(source, previous[1], self._options.kind))
-                if previous[1] + next(iter(readings.values())).nbytes == start:
-                    return True
+                readings = readings_of(records.parse_at(source, previous[1], index.options.kind))
             except Damage:
                 return False
-        if source.size < _SMALL_ARCHIVE or entry[5] in self._own_indexes:
+            if previous[1] + next(iter(readings.values())).nbytes == start:
+                return True
+        version = self._archives.version(entry[5])
+        if source.size < SMALL_ARCHIVE or version is None:
+            return False
+        if version.mtime_ns > index.file(index.file(entry[5]).parent).version.mtime_ns:
             return False
         before = source.read(max(0, start - 64), start)
-        longer = (before[-count:] + key for count in range(1, len(before) + 1))
-        version, listed = (
-            self._archives.version(entry[5]),
-            self._index.file(self._index.file(entry[5]).parent).version,
-        )
-        return (
-            version is not None and version.mtime_ns <= listed.mtime_ns and not any(map(table.find, longer))
-        )
-
-    def _own_index(self, number: int, source: Source) -> Index:
-        if (index := self._own_indexes.get(number)) is None:
-            options = self._options._replace(
-                format=self._options.kind,
-                raw=None,
-                column=None,
-                keys="record",
-                salvage=True,
-                duplicates="all",
-            )
-            index = Index(one_file(source.path), options)
-            version = self._archives.version(number)
-            if version is None or not index.file(0).version.same_content(version):
-                raise changed(source.path)
-            if len(self._own_indexes) >= _MAX_OWN_INDEXES:
-                self._own_indexes.clear()
-            self._own_indexes[number] = index
-        return index
-
-    def _from_own_index(self, table: Table, row: int, entry: Entry, source: Source, key: bytes) -> Found:
-        """Ask the archive's own index which record lies at the offset, and whether this key may mean it."""
-        offset = entry[1]
-        index = self._own_index(entry[5], source)
-        own = index.whole()
-        elsewhere = own.find(key)
-        if elsewhere and elsewhere[1][1] == offset:
-            stored = elsewhere[1]
-        else:
-            at = bisect.bisect_left(own.rows["offset"], offset)
-            if at == len(own) and (damage := index.damage()):
-                raise FormatError(f"{damage[0]}; so {decode_key(key)!r} at byte {offset} cannot be read")
-            if at == len(own) or (stored := own.entry(at))[1] != offset:
-                raise self._stale(entry, source, key, "no record starts there")
-            name = own.key_of(stored)
-            ranged = table.ranges is not None and table.ranges[row].max() >= 0
-            if name != key and (elsewhere or not (ranged or _renames(key, name))):
-                raise self._stale(entry, source, key, f"the record there is {decode_key(name)!r}")
-        return offset, Record(own.codecs[stored[6]], *stored[2:5]), stored[7], stored[8]
-
-    def _stale(self, entry: Entry, source: Source, key: bytes, finding: str) -> Error:
-        scp = self._index.inputs.path(self._index.file(entry[5]).parent)
-        return StaleIndexError(
-            f"{scp}: it puts {decode_key(key)!r} at byte {entry[1]} of {source.path}, but {finding}; the archive "
-            "was cut or rewritten, so make the scp again (mmfeat index ARCHIVE --scp OUT), or pass "
-            "renamed=True if the scp renames keys on purpose"
-        )
+        for count in range(1, len(before) + 1):
+            if not self._joins_key[before[-count]]:
+                break
+            if table.find(before[-count:] + key):
+                return False
+        return True
 
     def resolve_many(
         self, table: Table, rows: np.ndarray, entries: np.ndarray, codecs: dict[Codec, int]
@@ -211,7 +69,7 @@ class Targets:
             if getattr(source, "cold", False) and len(group) > 1:
                 offsets = entries["offset"][group]
                 offsets = offsets[(offsets > 0) & (offsets < source.size)].tolist()
-                source.announce([(max(0, at - _GLANCE), min(source.size, at + _GLANCE)) for at in offsets])
+                source.announce([(max(0, at - GLANCE), min(source.size, at + GLANCE)) for at in offsets])
             self._resolve_each(table, rows, entries, codecs, source, group[:2])
             if _budget.spend(len(group)) and len(group) > 8:
                 group = self._copy_alike(table, entries, codecs, source, group)

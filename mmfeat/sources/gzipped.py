@@ -71,6 +71,7 @@ def _inflate_all(file: PreadSource) -> Iterator[bytes]:
 class GzipSource(Source):
     def __init__(self, file: PreadSource, checkpoints: Checkpoints | None = None) -> None:
         self.path = file.path
+        self.version = file.version
         self._file = file
         self._identity = (file.path, file.version)
         self._reader: tuple[int, Any, threading.Lock] | None = None

@@ -37,8 +37,7 @@ def keeps_encoding(place: Any, compress: int | None, text: bool) -> bool:
 
 
 def stored_bytes(place: Place) -> tuple[Record, list[Any]]:
-    buffer, pos = place.fetch(None)
-    data = buffer[pos : pos + place.nbytes]
+    data = place.stored()
     if not place.codec.head and not data.endswith(b"\n"):
         data += b"\n"
     return Record(place.codec, len(data), place.rows, place.cols), [data]

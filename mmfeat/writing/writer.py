@@ -56,7 +56,9 @@ def format_for(path: str, format: str | None, headerless: Any) -> str:
     name = format or ("raw" if headerless else None if is_folder(path) else formats.by_suffix(path) or "ark")
     if name not in WRITERS or (name == "npz" and is_folder(path)):
         wanted = "a folder needs" if is_folder(path) else "it needs"
-        raise UsageError(f"{path}: {wanted} a format= that can be written there, of {', '.join(WRITERS)}")
+        raise UsageError(
+            f"{path}: {wanted} to be told a format that can be written there: {', '.join(WRITERS)}"
+        )
     if path.lower().endswith((".gz", ".scp", ".lst")):
         raise UsageError(
             f"{path}: mmfeat writes no gzip files or bare lists; name an archive, and an scp with scp="

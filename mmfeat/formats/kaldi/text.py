@@ -242,18 +242,24 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
     return _bare(line, stop - pos)
 
 
+def whole_numbers(record: bytes) -> np.ndarray | None:
+    """A bracketed vector as int32, if it is written as kaldiio writes int vectors."""
+    body = record.strip(b"[] \t\r\n")
+    return _flat(body, _INT32) if body and _all_ints(body) else None
+
+
 def encode(values: np.ndarray) -> tuple[Record, list[Any]]:
     """A matrix, vector or int vector as Kaldi prints it, but with the digits that keep every bit."""
     pattern = b"%d " if values.dtype.kind == "i" else b"%.9g " if values.itemsize == 4 else b"%.17g "
     row = pattern * values.shape[-1]
-    numbers = tuple(values.ravel().tolist())
     if values.dtype.kind == "i":
-        codec, text = INTS, row % numbers + b"\n"
-    elif values.ndim == 1 or not values.size:
-        codec, text = (
-            MATRIX if values.ndim == 2 else VECTOR,
-            b" [ %s]\n" % (row % numbers if numbers else b""),
-        )
+        codec, layout = INTS, row + b"\n"
+    elif not values.size:
+        codec, layout = MATRIX if values.ndim == 2 else VECTOR, b" [ ]\n"
+    elif values.ndim == 1:
+        codec, layout = VECTOR, b" [ " + row + b"]\n"
     else:
-        codec, text = MATRIX, b" [%s]\n" % ((b"\n  " + row) * len(values) % numbers)
+        codec, layout = MATRIX, b" [" + (b"\n  " + row) * len(values) + b"]\n"
+    # kaldiio takes a record for integers unless its first number has a point.
+    text = layout.replace(b"%.", b"%#.", 1) % tuple(values.ravel().tolist())
     return Record(codec, len(text), *(values.shape if values.size else (0,) * values.ndim)), [text]

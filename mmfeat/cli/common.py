@@ -1,0 +1,90 @@
+"""What the commands share: opening their input, choosing keys, workers, and printing."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..errors import Error, UsageError, printable, require
+from ..formats.listing import encode_key
+from ..reading.opening import as_store
+from ..reading.store import Store
+
+_OPTIONS = ("format", "column", "root", "renamed", "index_dir", "salvage", "duplicates", "allow_pipes", "io")
+
+
+def open_options(args: Namespace, column: str | None = None) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in _OPTIONS} | {"keys": args.key_by}
+    raws = dict(args.raw)
+    options["column"] = column or args.column
+    return options | {"raw": raws.get(options["column"] or "inputs") or raws.get(None)}
+
+
+def open_store(args: Namespace, column: str | None = None) -> Store:
+    return as_store(args.files, open_options(args, column))
+
+
+def open_table(args: Namespace, path: str, **options: Any) -> Store:
+    """A small side file, such as a utt2spk."""
+    return as_store(path, {"index_dir": args.index_dir, **options})
+
+
+def listed_keys(path: str) -> list[str]:
+    with open(
+        sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig", errors="surrogateescape"
+    ) as file:
+        return [line.split(None, 1)[0] for line in file if line.strip()]
+
+
+def require_keys(store: Store, keys: Iterable[str]) -> None:
+    """A person typed these, so a missing one is worth sorting the keys to suggest its neighbours."""
+    if missing := [key for key in keys if key not in store]:
+        store._reader.index.ordered()
+        raise store._missing(missing)
+
+
+@contextlib.contextmanager
+def workers(args: Namespace) -> Iterator[Any]:
+    if args.scheduler:
+        distributed = require("distributed", "dask")
+        try:
+            client = distributed.Client(args.scheduler, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot reach a Dask scheduler at {args.scheduler!r}: {error}") from None
+        with client:
+            try:
+                yield client.get_executor(pure=False)
+            except distributed.KilledWorker as error:
+                raise Error(f"Dask's workers keep dying: {error}") from None
+    elif args.jobs > 1:
+        import signal
+        from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
+        # On Ctrl-C the workers die at once, and quietly.
+        with ProcessPoolExecutor(
+            args.jobs, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_DFL)
+        ) as pool:
+            try:
+                yield pool
+            except BrokenExecutor:
+                raise Error(
+                    "a worker process died; the machine may be out of memory, so try fewer --jobs"
+                ) from None
+    else:
+        yield None
+
+
+def write_lines(lines: list[str]) -> None:
+    """Keys go to a file or a pipe as the bytes they are, and to a terminal with controls escaped."""
+    if lines:
+        sys.stdout.buffer.write(
+            encode_key("\n".join(map(printable, lines) if sys.stdout.isatty() else lines)) + b"\n"
+        )
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, default=lambda array: array.tolist())

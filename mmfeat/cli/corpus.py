@@ -1,0 +1,181 @@
+"""The commands that work through a whole corpus: index, convert, stats and verify."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+import mmfeat
+
+from .. import parallel
+from ..errors import UsageError, printable
+from ..reading.store import Store
+from .common import as_json, listed_keys, open_options, open_store, open_table, workers, write_lines
+
+# Where speech synthesis recipes expect each column's normalised files.
+_TTS_LAYOUT = {"inputs": ("label", ".lab"), "labels": ("cmp", ".cmp")}
+
+
+def _index_one(options: dict[str, Any], file: str) -> int:
+    return len(mmfeat.index(file, **options))
+
+
+def index(args: Namespace) -> None:
+    """Scan each file once and save its sidecar."""
+    options = open_options(args)
+    with workers(args) as executor:
+        if len(args.files) == 1:
+            counts = [len(mmfeat.index(args.files[0], executor=executor, **options))]
+        else:
+            files = [os.path.abspath(file) if os.path.exists(file) else file for file in args.files]
+            counts = list(parallel.run(functools.partial(_index_one, options), files, executor, "indexing"))
+    if args.scp:
+        mmfeat.index(args.files, scp=args.scp, **options)
+    if sys.stderr.isatty():
+        for file, count in zip(args.files, counts, strict=True):
+            print(printable(f"{file}: {count:,} records"), file=sys.stderr)
+
+
+def _columns(args: Namespace) -> dict[str | None, Store]:
+    """The input's store; or for a .lst list with no --column, one for each column."""
+    if (
+        args.column
+        or len(args.files) > 1
+        or not (args.format == "lst" or args.files[0].lower().endswith(".lst"))
+    ):
+        return {args.column: open_store(args)}
+    raws = {column: raw for column in _TTS_LAYOUT if (raw := open_options(args, column)["raw"])}
+    options = {name: value for name, value in open_options(args).items() if name not in ("raw", "column")}
+    return dict(mmfeat.open_joined(args.files[0], raw=raws, **options).stores)  # type: ignore[arg-type]
+
+
+def _normalized(args: Namespace, store: Store, column: str | None) -> Store:
+    saved: Any = open_table(args, args.normalize, root=args.root)
+    table = saved._reader.index.table
+    is_tts = table.header["formats"] == ["npz"]
+    if is_tts:
+        saved = mmfeat.Stats.from_tts(saved, column or "inputs")
+    elif not args.by and table.header["stem"] is not None:
+        saved = saved[saved.key_at(0)]
+    by = open_table(args, args.by, format="token") if args.by else None
+    return store.normalized(saved, variance=is_tts if args.variance is None else args.variance, by=by)
+
+
+def convert(args: Namespace) -> None:
+    """Write the records in another format, compressed, split, normalised or in part."""
+    if not args.normalize and (args.by or args.variance is not None):
+        raise UsageError("--by and --variance go with --normalize")
+    stores = _columns(args)
+    as_tts = None not in stores and not args.column
+    if as_tts and not (args.destination.endswith("/") or os.path.isdir(args.destination)):
+        raise UsageError(
+            f"{args.destination}: a list's columns go to a folder; end it with '/', or give --column"
+        )
+    keys = listed_keys(args.keys) if args.keys else None
+    with workers(args) as executor:
+        for column, store in stores.items():
+            store = _normalized(args, store, column) if args.normalize else store
+            path, suffix, to, dtype, raw = args.destination, args.suffix, args.to, args.dtype, None
+            if as_tts:
+                folder, usual = _TTS_LAYOUT[column or ""]
+                path, to = os.path.join(path, folder, ""), to or "headerless"
+                if to == "headerless":
+                    suffix, dtype = suffix or usual, dtype or "float32"
+            if to == "headerless":
+                first = store.info(store.key_at(int(store.lengths.argmax()))) if len(store) else None
+                width = first.shape[-1] if first and len(first.shape) > 1 else 1
+                to, raw = "raw", (dtype or (first.dtype.name if first else "float32"), width)
+            how = {"scp": args.scp, "compress": args.compress, "text": args.text, "split": args.split}
+            mmfeat.convert(
+                store,
+                path,
+                keys=keys,
+                format=to,
+                raw=raw,
+                suffix=suffix,
+                dtype=dtype,
+                overwrite=args.overwrite,
+                executor=executor,
+                **how,
+            )
+
+
+def _save_stats(args: Namespace, results: dict[str | None, Any]) -> None:
+    from ..kaldiio import save_mat
+
+    if args.output.lower().endswith(".npz"):
+        with mmfeat.Writer(args.output, index_dir=args.index_dir) as out:
+            for column, result in results.items():
+                for name, array in result.to_tts(column or "inputs").items():
+                    out[name] = array
+        return
+    (result,) = results.values()
+    if not args.by:
+        from pathlib import Path
+
+        save_mat(Path(args.output), result.to_cmvn())
+        return
+    with mmfeat.Writer(args.output, scp=args.scp, index_dir=args.index_dir) as out:
+        for speaker in sorted(result):
+            out[speaker] = result[speaker].to_cmvn()
+
+
+def stats(args: Namespace) -> None:
+    """Compute each column's mean and deviation, globally or for each speaker."""
+    stores = _columns(args)
+    as_npz = (args.output or "").lower().endswith(".npz")
+    if (
+        (as_npz and args.by)
+        or (args.output and not as_npz and len(stores) > 1)
+        or (args.scp and not (args.by and args.output))
+    ):
+        raise UsageError(
+            "an .npz takes a list's columns but not --by; other outputs take one --column; --scp needs --by and -o"
+        )
+    for path in filter(None, (args.output, args.scp)):
+        if os.path.exists(path) and not args.overwrite:
+            raise UsageError(f"{path}: it exists already; pass --overwrite to replace it")
+    pins: dict[str | None, list[int]] = {column: [] for column in stores}
+    for column, number in args.pin:
+        if column is not None and column not in pins:
+            raise UsageError(f"--pin names the column {column}, which this input does not have")
+        pins[column or list(pins)[-1]].append(number)
+    by = open_table(args, args.by, format="token") if args.by else None
+    results: dict[str | None, Any] = {}
+    with workers(args) as executor:
+        for column, store in stores.items():
+            if by is None:
+                results[column] = mmfeat.stats(store, executor=executor).pinned(pins[column])
+            else:
+                grouped = mmfeat.stats(store, by=by, executor=executor)
+                results[column] = {speaker: each.pinned(pins[column]) for speaker, each in grouped.items()}
+    if args.output:
+        _save_stats(args, results)
+    if args.json or not args.output:
+        for column, result in results.items():
+            for speaker, each in result.items() if by is not None else [(None, result)]:
+                _print_stats({"column": column, "speaker": speaker}, each, args.json)
+
+
+def _print_stats(labels: dict[str, Any], result: Any, json: bool) -> None:
+    fields = {name: label for name, label in labels.items() if label is not None}
+    fields |= {"count": result.count, "mean": result.mean, "std": result.std}
+    texts = (" ".join(f"{x:.7g}" for x in value) if np.ndim(value) else value for value in fields.values())
+    write_lines(
+        [as_json(fields)] if json else [f"{name} {text}" for name, text in zip(fields, texts, strict=True)]
+    )
+
+
+def verify(args: Namespace) -> int:
+    """Read everything and report every problem; exit with 1 if there is one."""
+    with workers(args) as executor:
+        problems = mmfeat.verify(args.files, executor=executor, **open_options(args))
+    write_lines([as_json(problem._asdict()) if args.json else str(problem) for problem in problems])
+    if sys.stderr.isatty():
+        print(f"{len(problems)} problems" if problems else "no problems", file=sys.stderr)
+    return 1 if problems else 0

@@ -1,0 +1,196 @@
+"""The commands that look into a store: info, ls, show and cat."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..formats.kaldi import audio
+from ..formats.kaldi.examples import Example
+from ..formats.sparse import Sparse
+from ..reading.reader import CHUNK
+from ..reading.store import Store
+from .common import as_json, listed_keys, open_store, require_keys, write_lines
+
+_SPREAD = {"min": 0, "5%": 5, "median": 50, "95%": 95, "max": 100}
+
+
+def _tally(values: np.ndarray, name: Any = int) -> dict[Any, int]:
+    counts: collections.Counter[Any] = collections.Counter()
+    for value, count in zip(*np.unique(values, return_counts=True), strict=True):
+        counts[name(value)] += int(count)
+    return dict(counts.most_common())
+
+
+def _seconds(store: Store, frame_shift: float) -> float | None:
+    """Audio has its rate; features have the frame shift; for anything else time means nothing."""
+    described = store._describe()
+    codecs, lengths = described.codecs, store.lengths
+    is_audio = np.array([isinstance(codec, audio.Wave | audio.Encoded) for codec in codecs])[
+        described.entries["codec"]
+    ]
+    framed = [bool(codec) and (codec.ndim == 2 or codec.name.endswith("ints")) for codec in codecs]
+    is_framed = np.array(framed)[described.entries["codec"]] & ~is_audio
+    if not (is_audio | is_framed).any():
+        return None
+    rates = [store.info(store.key_at(at)).meta["rate"] for at in np.flatnonzero(is_audio).tolist()]
+    return float(lengths[is_framed].sum() * frame_shift + (lengths[is_audio] / np.maximum(rates, 1)).sum())
+
+
+def _summary(store: Store, frame_shift: float) -> dict[str, Any]:
+    index = store._reader.index
+    found = index.found
+    described = store._describe()
+    _, lengths, _, widths = described.extents()
+    numbers, codecs = described.entries["codec"], described.codecs
+    has_width = np.array([bool(codec) and codec.ndim > 1 for codec in codecs])[numbers]
+    seconds = _seconds(store, frame_shift)
+    spread = np.percentile(lengths, list(_SPREAD.values()), method="nearest").tolist() if len(store) else []
+    return {
+        "format": ", ".join(described.table.header["formats"]),
+        "files": len(np.unique(described.entries["file"])),
+        "records": len(store),
+        "frames": int(lengths.sum()),
+        "hours": None if seconds is None else seconds / 3600,
+        "lengths": dict(zip(_SPREAD, spread, strict=False)),
+        "widths": _tally(widths[has_width & (lengths > 0)]),
+        "encodings": _tally(numbers, lambda number: codecs[number].name),
+        "dtypes": _tally(numbers, lambda number: codecs[number].dtype.name),
+        "bytes": int(described.entries["nbytes"].sum()),
+        "sidecar": index.table.sidecar.path,
+        "sidecar_was": found.partition(":")[0],
+    }
+
+
+def info(args: Namespace) -> None:
+    """Summarise the records: their number, lengths, widths, encodings and size."""
+    summary = _summary(open_store(args), args.frame_shift)
+    if args.json:
+        return write_lines([as_json(summary)])
+    was = summary.pop("sidecar_was")
+    summary["sidecar"] = (
+        f"{summary['sidecar'] or 'in memory only'} ({was if was == 'fresh' else f'was {was}, now built'})"
+    )
+    summary["lengths"] = ", ".join(f"{name} {value:,}" for name, value in summary["lengths"].items())
+    lines = []
+    for name, value in summary.items():
+        if isinstance(value, dict):
+            shown = [f"{each} ({count:,})" if len(value) > 1 else str(each) for each, count in value.items()]
+            value = ", ".join(shown[:8]) + f" and {len(shown) - 8} more" * (len(shown) > 8)
+        if value not in (None, ""):
+            lines.append(
+                f"{name:<10} {value if isinstance(value, str) else format(value, ',.4g' if isinstance(value, float) and value < 1000 else ',.0f')}"
+            )
+    return write_lines(lines)
+
+
+def ls(args: Namespace) -> None:
+    """List keys and shapes, from the index alone."""
+    store = open_store(args)
+    store = store if args.prefix is None else store.prefix(args.prefix)
+    described = store._describe()
+    _, heights, _, widths = described.extents()
+    for at, rows in zip(range(0, len(store), CHUNK), store._selection.chunks(), strict=True):
+        keys = store._reader.index.whole().names(rows)
+        columns = (
+            column[at : at + CHUNK].tolist() for column in (heights, widths, described.entries["codec"])
+        )
+        if args.lengths and not args.json:
+            write_lines([f"{key} {height}" for key, height in zip(keys, next(columns), strict=True)])
+            continue
+        kinds = list(zip(*columns, strict=True))
+        texts = {}
+        for height, width, number in set(kinds):
+            codec = described.codecs[number]
+            shape = codec.shape(height, width)
+            fields = {"shape": shape, "dtype": codec.dtype.name, "codec": codec.name}
+            plain = f"{'x'.join(map(str, shape)) or '-'} {codec.name}"
+            texts[height, width, number] = as_json(fields)[1:] if args.json else plain
+        fronts = (f'{{"key": {as_json(key)},' for key in keys) if args.json else keys
+        write_lines([f"{front} {texts[kind]}" for front, kind in zip(fronts, kinds, strict=True)])
+
+
+def _plain(value: Any) -> Any:
+    """The value in JSON's terms, which have no NaN or infinity."""
+    if isinstance(value, Example):
+        return {
+            name: {"indexes": member.indexes, "features": _plain(member.features)}
+            for name, member in value.items()
+        }
+    if isinstance(value, Sparse):
+        return {"indptr": value.indptr, "indices": value.indices, "data": _plain(value.data)}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "biu":
+        if value.dtype.kind != "f":
+            return np.vectorize(str, otypes=[object])(value)
+        return np.where(
+            np.isfinite(value), np.asarray(value, np.float64).astype(object), np.asarray(value).astype(str)
+        )
+    return value
+
+
+def _lines(value: Any) -> Iterator[str]:
+    if isinstance(value, Example):
+        for name, member in value.items():
+            yield f"{name}: {len(member.indexes)} indexes"
+            supervision = member.supervision and member.supervision._replace(fsts=(), alignment_pdfs=None)[:5]
+            yield from _lines(member.features) if not supervision else [f"chain supervision {supervision}"]
+    elif isinstance(value, Sparse):
+        for low, high in zip(value.indptr[:-1], value.indptr[1:], strict=True):
+            yield " ".join(
+                f"{i}:{x!s}" for i, x in zip(value.indices[low:high], value.data[low:high], strict=True)
+            )
+    elif isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.ndim > 1):
+        for part in value:
+            yield from _lines(part)
+            if np.ndim(part) > 1:
+                yield ""
+    else:
+        yield " ".join(map(str, value)) if np.ndim(value) else str(value)
+
+
+def show(args: Namespace) -> None:
+    """Print or draw one record's values."""
+    store = open_store(args)
+    require_keys(store, [args.key])
+    about = store.info(args.key)
+    if args.rows != slice(None) and not about.shape:
+        raise UsageError(f"{args.key!r} is a {about.codec} record, which has no rows")
+    value = store[args.key] if args.rows == slice(None) else store[args.key, args.rows]
+    if args.plot:
+        from .plotting import plot
+
+        plot(value, about, args.rows.indices(about.shape[0])[0] if about.shape else 0, args.plot)
+    elif args.json:
+        fields = {"key": args.key, "shape": about.shape, "dtype": about.dtype.name, "codec": about.codec}
+        write_lines([as_json(fields | about.meta | {"values": _plain(value)})])
+    else:
+        for line in _lines(value):
+            write_lines([line])
+
+
+def cat(args: Namespace) -> None:
+    """Write records to standard output as a Kaldi archive."""
+    from ..writing.copying import archive_record
+    from ..writing.sinks import archive_key
+
+    if args.text and args.compress:
+        raise UsageError("--text and --compress cannot go together")
+    store = open_store(args)
+    if args.chosen or args.keys:
+        keys = args.chosen + (listed_keys(args.keys) if args.keys else [])
+        require_keys(store, keys)
+        store = store.subset(keys)
+    if sys.stdout.isatty() and not args.text:
+        raise UsageError("an archive is binary; send it to a pipe or a file, or add --text")
+    for key, place in store._places():
+        pieces = archive_key(key), b" ", *archive_record(place, args.compress, args.text)[1]
+        if args.text and sys.stdout.isatty():
+            write_lines(b"".join(pieces).decode("utf-8", "surrogateescape").splitlines())
+        else:
+            sys.stdout.buffer.writelines(pieces)

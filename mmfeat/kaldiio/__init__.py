@@ -1,0 +1,22 @@
+"""kaldiio's interface over mmfeat: ``import mmfeat.kaldiio as kaldiio``.
+
+Values are plain writable arrays, and ``(rate, array)`` for audio. ``docs/kaldiio.md`` lists the differences.
+"""
+
+from .files import open_like_kaldi, parse_specifier
+from .loading import ReadHelper, load_ark, load_mat, load_scp, load_scp_sequential, load_wav_scp
+from .saving import WriteHelper, save_ark, save_mat
+
+__all__ = [
+    "ReadHelper",
+    "WriteHelper",
+    "load_ark",
+    "load_mat",
+    "load_scp",
+    "load_scp_sequential",
+    "load_wav_scp",
+    "open_like_kaldi",
+    "parse_specifier",
+    "save_ark",
+    "save_mat",
+]

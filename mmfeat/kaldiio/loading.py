@@ -1,0 +1,229 @@
+"""kaldiio's readers."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import FormatError, MissingKeyError, UsageError
+from ..formats.kaldi import text
+from ..formats.listing import encode_key
+from ..options import make_options
+from ..reading.locations import place_at
+from ..reading.opening import open_with
+from ..reading.place import owned
+from ..reading.store import Store
+from ..reading.streaming import is_stream, records_of
+from .files import check_endian, open_like_kaldi, parse_specifier
+
+# As extract-segments does, clip an end that is up to so many seconds late.
+_MAX_OVERSHOOT = 0.5
+
+
+def _as_kaldiio(record: Any, value: Any) -> Any:
+    codec = record.codec
+    if codec.name == "wave":
+        return record.meta()["rate"], owned(value)
+    if codec.name in ("AUDIO", "flac"):
+        # kaldiio reads these through soundfile, which scales integers to the range from -1 to 1.
+        full_scale = 1 if value.dtype.kind == "f" else 1 << 8 * value.itemsize - 1
+        samples = np.multiply(np.asarray(value), 1 / full_scale, dtype=np.float64)
+        return record.meta()["rate"], samples - 1 if value.dtype.kind == "u" else samples
+    if (
+        codec is text.VECTOR
+        and (ints := text.whole_numbers(record.stored())) is not None
+        and len(ints) == len(value)
+    ):
+        return ints
+    return np.array([value]) if codec in (text.INT, text.REAL_SCALAR) else owned(value)
+
+
+def _value(record: Any) -> Any:
+    return _as_kaldiio(record, record.whole())
+
+
+def load_mat(
+    ark_name: Any, endian: str = "<", fd_dict: Any = None, *, allow_pipes: bool | None = None
+) -> Any:
+    """Read ``a.mat``, ``a.ark:123`` or ``a.ark:123[0:9]``. Archives stay open without `fd_dict`."""
+    check_endian(endian)
+    return _value(place_at(os.fspath(ark_name).strip(), None, allow_pipes))
+
+
+def load_ark(fname: Any, endian: str = "<") -> Iterator[tuple[str, Any]]:
+    """Yield `(key, value)` from an archive's path or open file."""
+    check_endian(endian)
+    source = "ark:" + fname if isinstance(fname, str) and not os.path.exists(fname) else fname
+    return ((key, _value(record)) for key, record in records_of(source, make_options()))
+
+
+def _scp_text(fname: Any, separator: str | None) -> bytes:
+    """The lines of an scp that is not a plain file, or has its own separator, as a plain scp's."""
+    with open_like_kaldi(fname, "rb") as file:
+        content = file.read()
+    lines = encode_key(content) if isinstance(content, str) else content
+    if separator is None:
+        return lines
+    pairs = [line.partition(encode_key(separator)) for line in lines.splitlines() if line.strip()]
+    if odd := [key for key, found, _ in pairs if not found or len(key.split()) != 1]:
+        raise FormatError(f"{fname}: the line {odd[0][:80]!r} is not one word, {separator!r} and a location")
+    return b"".join(b"%s %s\n" % (key, location) for key, _, location in pairs)
+
+
+class _Table:
+    """An scp's store. One that is not a plain file lives in a temporary copy, and pickles as its text."""
+
+    def __init__(self, source: Store | bytes, options: Any) -> None:
+        self._arguments = source, options
+        if isinstance(source, bytes):
+            with tempfile.TemporaryDirectory(prefix="mmfeat-") as folder:
+                with open(path := os.path.join(folder, "given.scp"), "wb") as copy:
+                    copy.write(source)
+                source = open_with(f"scp:{path}", options._replace(index_dir=folder))
+        self.store = source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Table, self._arguments
+
+
+def _open_table(fname: Any, separator: str | None, **given: Any) -> _Table:
+    options = make_options(**given)
+    if separator is not None or is_stream(fname):
+        return _Table(_scp_text(fname, separator), options)
+    path = os.fspath(fname)
+    return _Table(open_with(path if path.endswith(".scp") else f"scp:{path}", options), options)
+
+
+class _Loader(Mapping[str, Any]):
+    def __init__(self, table: _Table) -> None:
+        self._table = table
+        self._keys: Any = table.store
+
+    def __getitem__(self, key: str) -> Any:
+        return _value(self._table.store._place(key))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loader, (self._table,)
+
+    def in_order(self) -> Iterator[tuple[str, Any]]:
+        return ((key, _value(place)) for key, place in self._table.store._places())
+
+
+class _SegmentLoader(_Loader):
+    def __init__(self, table: _Table, segments: Store) -> None:
+        super().__init__(table)
+        self._keys = segments
+        self._last: tuple[str, Any] = ("", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SegmentLoader, (self._table, self._keys)
+
+    def __getitem__(self, key: str) -> Any:
+        where = f"{self._keys._reader.index.inputs.anchor}: the segment {key!r}"
+        try:
+            recording, begin, end, *channel = self._keys[key]
+            begin, end, channel = float(begin), float(end), [int(number) for number in channel]
+        except ValueError:
+            raise FormatError(f"{where} is not 'key recording start end [channel]'") from None
+        # Neighbouring segments share a recording, which may be the output of a slow command.
+        name, place = self._last
+        if name != recording:
+            if recording not in self._table.store:
+                raise MissingKeyError(f"{where} is of the recording {recording!r}, which the scp lacks")
+            self._last = _, place = recording, self._table.store._place(recording)
+        if not (rate := place.meta().get("rate")):
+            raise UsageError(f"{where} is of {recording!r}, which is not audio")
+        seconds = place.height / rate
+        end = seconds if end == -1 else end
+        if (
+            not 0 <= begin <= min(end, seconds)
+            or not end <= seconds + _MAX_OVERSHOOT
+            or not all(0 <= c < place.width for c in channel)
+        ):
+            raise FormatError(
+                f"{where} lies outside its recording of {seconds:g} s and {place.width} channels"
+            )
+        samples = place.values(int(begin * rate + 0.5), min(place.height, int(end * rate + 0.5)))
+        return _as_kaldiio(place, samples[:, channel[0]] if channel and samples.ndim > 1 else samples)
+
+    def in_order(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.items())
+
+
+def _loader(fname: Any, separator: str | None, segments: Any, **given: Any) -> _Loader:
+    table = _open_table(fname, separator, **given)
+    return (
+        _Loader(table)
+        if segments is None
+        else _SegmentLoader(table, open_with(segments, make_options(format="tokens")))
+    )
+
+
+def load_scp(
+    fname: Any,
+    endian: str = "<",
+    separator: str | None = None,
+    segments: Any = None,
+    max_cache_fd: int = 0,
+    **options: Any,
+) -> Mapping[str, Any]:
+    """A lazy mapping of an scp, or of `segments` cut from its recordings.
+
+    No descriptors are held, so `max_cache_fd` has nothing to limit. `options` are those of `mmfeat.open`.
+    """
+    check_endian(endian)
+    return _loader(fname, separator, segments, **options)
+
+
+def load_scp_sequential(
+    fname: Any, endian: str = "<", separator: str | None = None, segments: Any = None, **options: Any
+) -> Iterator[tuple[str, Any]]:
+    """Yield `(key, value)` in the order of the scp, or of `segments`."""
+    check_endian(endian)
+    return _loader(fname, separator, segments, **options).in_order()
+
+
+def load_wav_scp(
+    fname: Any, segments: Any = None, separator: str | None = None, **options: Any
+) -> Mapping[str, Any]:
+    return _loader(fname, separator, segments, **options)
+
+
+class ReadHelper:
+    """Iterates over ``ark:...`` or ``scp:...``. `options` are those of `mmfeat.open`."""
+
+    def __init__(self, wspecifier: str, segments: Any = None, **options: Any) -> None:
+        parsed = parse_specifier(wspecifier)
+        if (parsed["ark"] and parsed["scp"]) or (segments is not None and not parsed["scp"]):
+            raise UsageError(f"{wspecifier!r}: read either an ark or an scp, and segments only from an scp")
+        if parsed["scp"]:
+            self._items = load_scp_sequential(parsed["scp"], segments=segments, **options)
+        else:
+            records = records_of(wspecifier, make_options(**options))
+            self._items = ((key, _value(record)) for key, record in records)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return self._items
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if isinstance(self._items, Generator):
+            self._items.close()

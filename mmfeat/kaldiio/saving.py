@@ -1,0 +1,179 @@
+"""kaldiio's writers. They also write to pipes and open files, so they make no sidecar and cannot resume."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from ..atomic import replacing
+from ..errors import UsageError
+from ..formats.codec import Record
+from ..formats.kaldi import matrix, records
+from ..formats.listing import decode_key
+from ..formats.lists import location_of
+from ..writing.sinks import archive_key
+from .files import check_endian, open_like_kaldi, parse_specifier
+
+
+def _encode(
+    value: Any, text: bool, method: int | None, function: str | None, options: Mapping[str, Any] | None
+) -> tuple[Record, list[Any]]:
+    rate = None
+    if isinstance(value, tuple | list) and len(value) == 2 and np.ndim(value[0]) != np.ndim(value[1]):
+        rate, value = sorted(value, key=np.ndim)
+    if function == "numpy":
+        return records.encode_npy(value)
+    if function in ("soundfile", "soundfile_flac"):
+        if rate is None:
+            raise UsageError("must be (rate, array) to be written by soundfile")
+        return records.encode_audio(value, rate, **{"format": function[10:] or "wav", **(options or {})})
+    if function is not None:
+        raise UsageError(
+            f"cannot have write_function={function!r}; there are numpy and soundfile, and no pickles"
+        )
+    if method is not None and method not in matrix.METHODS:
+        raise UsageError(f"cannot have compression_method={method!r}; Kaldi's methods are 1 to 7")
+    return records.encode(value, {} if rate is None else {"rate": rate}, compress=method, as_text=text)
+
+
+def _is_plain_file(target: Any) -> bool:
+    if not isinstance(target, str | os.PathLike) or (
+        isinstance(target, str) and (target == "-" or target.lstrip().startswith("|"))
+    ):
+        return False
+    return os.path.isfile(target) or not os.path.exists(target)
+
+
+def _open(stack: contextlib.ExitStack, target: Any, append: bool) -> Any:
+    """A whole file is replaced by renaming, so that views of the old one stay valid."""
+    if append or not _is_plain_file(target):
+        return stack.enter_context(open_like_kaldi(target, "ab" if append else "wb"))
+    mode = os.stat(target).st_mode & 0o666 if os.path.exists(target) else 0o666
+    return stack.enter_context(replacing(os.path.realpath(target), mode))
+
+
+def _binary(file: Any) -> Any:
+    if not isinstance(file, io.TextIOBase):
+        return file
+    if not hasattr(file, "buffer"):
+        raise UsageError("an archive needs a binary file, as from open(path, 'wb')")
+    file.flush()
+    return file.buffer
+
+
+class _Output:
+    """An archive and perhaps its scp, whose lines are in the order of writing."""
+
+    def __init__(self, ark: Any, scp: Any, append: bool, flush: bool = False) -> None:
+        self._flush = flush
+        name = ark if isinstance(ark, str | os.PathLike) else getattr(ark, "name", None)
+        if scp is not None and (not _is_plain_file(name) or str(name).startswith("<")):
+            raise UsageError("an scp can point only into an archive that is a file with a name")
+        # Closed last to first: the old scp goes, then the archive takes its name, then the new scp.
+        with contextlib.ExitStack() as stack:
+            self._scp = None if scp is None else _open(stack, scp, append)
+            self._ark = _binary(_open(stack, ark, append))
+            if not append and _is_plain_file(scp) and _is_plain_file(ark):
+                stack.push(lambda failed, *_: self._retire(scp) if failed is None else None)
+            if scp is not None:
+                self._location, self._offset = location_of(os.fspath(name)), self._ark.tell()  # type: ignore[arg-type]
+            self.stack = stack.pop_all()
+
+    def _retire(self, scp: Any) -> None:
+        self._ark.flush()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.realpath(scp))
+
+    def write(self, key: str, value: Any, *how: Any) -> None:
+        name = archive_key(key)
+        try:
+            record, pieces = _encode(value, *how)
+        except UsageError as error:
+            raise UsageError(f"the value of {key!r} {error}") from None
+        self._ark.write(name + b" " + pieces[0])
+        for piece in pieces[1:]:
+            self._ark.write(piece)
+        if self._scp is not None:
+            line = b"%s %s:%d\n" % (name, self._location, self._offset + len(name) + 1)
+            self._scp.write(decode_key(line) if isinstance(self._scp, io.TextIOBase) else line)
+            self._offset += len(name) + 1 + record.nbytes
+        if self._flush:
+            for file in filter(None, (self._ark, self._scp)):
+                file.flush()
+
+
+def save_ark(
+    ark: Any,
+    array_dict: Mapping[str, Any],
+    scp: Any = None,
+    append: bool = False,
+    text: bool = False,
+    endian: str = "<",
+    compression_method: int | None = None,
+    write_function: str | None = None,
+    write_kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Write arrays, or `(rate, samples)` pairs, to an archive and its scp: paths or open files."""
+    check_endian(endian)
+    output = _Output(ark, scp, append)
+    with output.stack:
+        for key, value in array_dict.items():
+            output.write(key, value, text, compression_method, write_function, write_kwargs)
+
+
+def save_mat(fname: Any, array: Any, endian: str = "<", compression_method: int | None = None) -> int:
+    """Write one keyless record, and give its size."""
+    check_endian(endian)
+    try:
+        record, pieces = _encode(array, False, compression_method, None, None)
+    except UsageError as error:
+        raise UsageError(f"{fname}: the array {error}") from None
+    with contextlib.ExitStack() as stack:
+        _binary(_open(stack, fname, False)).writelines(pieces)
+    return record.nbytes
+
+
+class WriteHelper:
+    """Writes to ``ark:...`` or ``ark,scp:...``. Files take their names on `close`."""
+
+    def __init__(
+        self,
+        wspecifier: str,
+        compression_method: int | None = None,
+        write_function: str | None = None,
+        write_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        parsed = parse_specifier(wspecifier)
+        if parsed["ark"] is None:
+            raise UsageError(f"{wspecifier!r} names no archive; write ark:a.ark or ark,scp:a.ark,a.scp")
+        self._how = parsed["t"], compression_method, write_function, write_kwargs
+        self._output: _Output | None = _Output(parsed["ark"], parsed["scp"], False, parsed["f"])
+        self._process = os.getpid()
+
+    def __call__(self, key: str, array: Any) -> None:
+        if self._output is None:
+            raise UsageError("the WriteHelper is closed")
+        self._output.write(key, array, *self._how)
+
+    __setitem__ = __call__
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: Any) -> None:
+        output, self._output = self._output, None
+        if output is not None:
+            output.stack.__exit__(*raised)
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def __del__(self) -> None:
+        # Programs written for kaldiio often never close.
+        if getattr(self, "_process", None) == os.getpid():
+            self.close()

@@ -1,0 +1,77 @@
+"""A Lhotse `FeaturesReader` that decodes only the frames of a cut. Importing this module registers it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .errors import StaleIndexError, require
+from .formats.listing import encode_key
+from .reading.locations import place_at
+from .reading.opening import as_store
+from .reading.place import read
+from .reading.store import Store
+
+if TYPE_CHECKING:
+    from lhotse.features import io as backends
+else:
+    backends = require("lhotse.features.io", "lhotse")
+
+__all__ = ["MmfeatReader", "serve_kaldi_manifests"]
+
+_LOCATION = re.compile(r".*(?::\d+|\]|\|)\Z", re.DOTALL)
+
+
+@functools.lru_cache(maxsize=1024)
+def _store(path: str, cwd: str) -> Store:
+    return as_store(path, {})
+
+
+@backends.register_reader
+class MmfeatReader(backends.FeaturesReader):
+    """For `storage_type="mmfeat"`. `storage_path` is what `mmfeat.open` takes, or ``a.ark:123``.
+
+    Lhotse makes a reader for every load, so this one only notes the path; files stay open between loads.
+    """
+
+    name = "mmfeat"
+    dtype: Any = None
+
+    def __init__(self, storage_path: Any, *args: Any, **kwargs: Any) -> None:
+        self.storage_path = os.fspath(storage_path)
+
+    def read(
+        self, key: str, left_offset_frames: int = 0, right_offset_frames: int | None = None
+    ) -> np.ndarray:
+        path, rows = self.storage_path, (left_offset_frames, right_offset_frames)
+        if self._is_location():
+            return read(place_at(path, encode_key(key)), *rows, self.dtype, None)
+        name = path, "" if path.startswith("/") else os.getcwd()
+        try:
+            return read(_store(*name)._place(key), *rows, self.dtype, None)
+        except StaleIndexError:
+            _store.cache_clear()  # A manifest names files, not versions of them.
+            return read(_store(*name)._place(key), *rows, self.dtype, None)
+
+    def _is_location(self) -> bool:
+        return bool(_LOCATION.match(self.storage_path))
+
+
+class _KaldiReader(MmfeatReader):
+    name = "kaldiio"
+    dtype = np.float32  # As Lhotse's own reader gives, even of doubles.
+
+    def _is_location(self) -> bool:
+        return not self.storage_path.endswith(".scp")
+
+
+def serve_kaldi_manifests(*_: object) -> None:
+    """Read the features of manifests imported from Kaldi (`storage_type="kaldiio"`) through mmfeat.
+
+    It lasts for this process and its forks. For spawned workers, pass it as `worker_init_fn`.
+    """
+    backends.register_reader(_KaldiReader)
