@@ -36,5 +36,5 @@ class Progress:
             if self._bar is None:
                 from tqdm import tqdm
 
-                self._bar = tqdm(initial=done, unit_scale=True, leave=False, **self._options)  # type: ignore[call-overload]
+                self._bar = tqdm(initial=done, unit_scale=True, leave=False, **self._options)
             self._bar.update(done - self._bar.n)

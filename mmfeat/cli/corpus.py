@@ -51,7 +51,8 @@ def _columns(args: Namespace) -> dict[str | None, Store]:
         return {args.column: open_store(args)}
     raws = {column: raw for column in _TTS_LAYOUT if (raw := open_options(args, column)["raw"])}
     options = {name: value for name, value in open_options(args).items() if name not in ("raw", "column")}
-    return dict(mmfeat.open_joined(args.files[0], raw=raws, **options).stores)  # type: ignore[arg-type]
+    stores: Any = mmfeat.open_joined(args.files[0], raw=raws, **options).stores
+    return stores
 
 
 def _normalized(args: Namespace, store: Store, column: str | None) -> Store:

@@ -83,10 +83,10 @@ def info(args: Namespace) -> None:
         if isinstance(value, dict):
             shown = [f"{each} ({count:,})" if len(value) > 1 else str(each) for each, count in value.items()]
             value = ", ".join(shown[:8]) + f" and {len(shown) - 8} more" * (len(shown) > 8)
-        if value not in (None, ""):
-            lines.append(
-                f"{name:<10} {value if isinstance(value, str) else format(value, ',.4g' if isinstance(value, float) and value < 1000 else ',.0f')}"
-            )
+        elif isinstance(value, int | float):
+            value = f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+        if value:
+            lines.append(f"{name:<10} {value}")
     return write_lines(lines)
 
 

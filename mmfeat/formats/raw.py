@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Damage, UsageError
+from ..errors import Damage, FormatError, UsageError
 from ..sources.base import Source
 from .casting import exactly, numeric
 from .codec import Record, array_record
@@ -57,6 +57,8 @@ def _parse(head: bytes, size: int, raw: tuple[str, int] | None) -> Record:
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:
+    if source.damage:  # Only the size says how many rows there are.
+        raise FormatError(source.damage)
     single_record(
         source, hints, listing, lambda: _parse(source.peek(0, _HEADER.size), source.size, hints.raw)
     )

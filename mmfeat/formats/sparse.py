@@ -23,7 +23,7 @@ class Sparse:
     ) -> None:
         self.indptr, self.indices, self.data, self.shape = indptr, indices, data, shape
         for array in indptr, indices, data:
-            array.setflags(False)
+            array.setflags(write=False)
 
     @property
     def dtype(self) -> np.dtype:

@@ -169,7 +169,8 @@ def _not_strays(files: list[File], skipped: Iterable[int]) -> list[int]:
 
 def merge(inputs: Inputs, scans: Iterable[Scan], options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
     """The header and the sections of the sidecar for these scans."""
-    listing, files, targets, ranged = Listing(), [], [], {}
+    listing, files, ranged = Listing(), [], {}
+    targets: list[File] = []
     header: dict[str, Any] = {"damage": [], "command": None, "formats": [], "duplicates": None, "stem": None}
     skipped: dict[int, str] = {}
     for number, scan in enumerate(scans):

@@ -53,7 +53,11 @@ def serialise(header: dict[str, Any], sections: dict[str, Any]) -> list[Any]:
     """The pieces of a sidecar's bytes."""
     body, places, size = [], {}, 0
     for name, content in sections.items():
-        data = memoryview(content.reshape(-1).view(np.uint8) if isinstance(content, np.ndarray) else content)
+        data = (
+            content.reshape(-1).view(np.uint8).data
+            if isinstance(content, np.ndarray)
+            else memoryview(content)
+        )
         places[name] = size, len(data)
         body += [data, memoryview(_padding(len(data)))]
         size += len(data) + len(body[-1])

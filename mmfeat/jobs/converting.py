@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 def _write_part(settings: dict[str, Any], dtype: Any, task: tuple[Store, str]) -> None:
     store, path = task
     compress = settings["compress"]
-    writer = Writer(path, **settings | {"compress": compress or None})
+    settings = settings | {"compress": compress or None}
+    writer = Writer(path, **settings)
     try:
         lost: set[str] = set()
         with Progress(os.path.basename(path), len(store), " records") as progress:
@@ -150,8 +151,8 @@ def convert(
         check_scp(scp, paths)
     if existing:
         _check_not_sources(store, existing)
-    if scp in existing:
-        os.unlink(scp)  # type: ignore[arg-type]  # It is wrong as soon as the first part is replaced.
+    if scp and scp in existing:
+        os.unlink(scp)  # It is wrong as soon as the first part is replaced.
     tasks = [(store.shard(i, split), os.path.abspath(part)) for i, part in enumerate(paths)]
     list(parallel.run(functools.partial(_write_part, settings, dtype), tasks, executor, "converting"))
     if scp is not None:

@@ -66,9 +66,8 @@ def _of_shard(store: Store) -> tuple[list[Problem], dict[int, tuple[int, list[st
                 step = max(
                     1, height * _PIECE_BYTES // place.nbytes if codec.is_view and place.nbytes else height
                 )
-                if not all(
-                    [_is_finite(place.values(at, min(height, at + step))) for at in range(0, height, step)]
-                ):
+                pieces = (place.values(at, min(height, at + step)) for at in range(0, height, step))
+                if not all(map(_is_finite, pieces)):
                     problems.append(
                         Problem("nonfinite", key, f"{place.source.path}: {key!r} holds NaN or infinity")
                     )

@@ -72,7 +72,7 @@ class _Batch:
             )
         return self.shape_of(model)[1:] if codec.ndim else None
 
-    def crop(self, starts: Any, frames: int | None) -> None:
+    def crop(self, starts: Any, frames: Any) -> None:
         if starts is not None:
             starts = np.asarray(starts)
             if starts.dtype.kind not in "iu" or starts.shape not in ((), self.heights.shape):
@@ -185,7 +185,7 @@ class _Batch:
                         (entries["codec"][part] == number) & (counts[part] > 0)
                     )
                 if addresses is None or not codec.decode_many(
-                    Blocks(*(c[which] for c in columns), width, out.dtype)
+                    Blocks._make([*(c[which] for c in columns), width, out.dtype])
                 ):
                     starts = np.broadcast_to(self.starts, len(out))
                     for i in np.arange(len(out))[which].tolist():

@@ -12,7 +12,7 @@ from ..indexing.scanning import open_content
 from ..options import absolute, make_options
 from ..sources.pipes import run_command
 from ..sources.version import changed
-from .place import Place, clip
+from .place import Place
 from .pointers import SMALL_ARCHIVE, Follower
 
 _MAX_OPEN = 4096
@@ -65,5 +65,5 @@ def place_at(location: str, key: bytes | None = None, allow_pipes: bool | None =
     )
     place = Place(source, key or os.fsencode(location), offset, *record, check, lead, _mismatch)
     if bounds is not None:
-        place.top, place.height, place.left, place.width = clip(*bounds, record.rows, record.cols)  # type: ignore[call-arg]
+        place.restrict(bounds)
     return place

@@ -31,7 +31,7 @@ class Normalizer:
         self._grouped = isinstance(stats, Mapping)
         if by is not None and not self._grouped:
             raise UsageError("by= needs statistics for each speaker, and these are global")
-        self._stats = stats if self._grouped else _as_stats(stats)
+        self._stats: Any = stats if self._grouped else _as_stats(stats)
         self._variance = variance
         self._by = getattr(stats, "by", None) if by is None else by
         self._scalings: dict[tuple[Any, int], tuple[int, Scaling]] = {}

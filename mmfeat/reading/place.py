@@ -30,12 +30,13 @@ def owned(value: Any) -> Any:
 
 def frozen(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        value.setflags(False)
+        value.setflags(write=False)
     return value
 
 
-def clip(first: Any, last: Any, left: Any, right: Any, rows: Any, cols: Any) -> tuple[Any, ...]:
+def clip(bounds: Any, rows: Any, cols: Any) -> tuple[Any, ...]:
     """An scp range as top, height, left and width. For numbers and arrays alike; an open bound is -1."""
+    first, last, left, right = bounds
     top, left = first + (first < 0), left + (left < 0)
     bottom = rows + (last >= 0) * (last < rows) * (last + 1 - rows)
     return top, bottom - top, left, right + 1 + (right < 0) * cols - left
@@ -88,6 +89,9 @@ class Place:
     @property
     def dtype(self) -> np.dtype:
         return self.codec.dtype
+
+    def restrict(self, bounds: list[int]) -> None:
+        self.top, self.height, self.left, self.width = clip(bounds, self.rows, self.cols)
 
     def spans(self, start: int, stop: int) -> Spans | None:
         if stop - start == self.rows:
@@ -192,6 +196,7 @@ def _narrow(index: Any, size: int, axis: int) -> tuple[int, int, Any] | None:
 
 def _scattered(place: Any, start: int, stop: int, rest: Any) -> tuple[np.ndarray, Any] | None:
     """A few rows from far apart, read one by one, and the index into them."""
+    rows: Any
     if isinstance(rest, np.ndarray):
         rows, rest = np.unique(rest, return_inverse=True)
     elif rest.step:

@@ -63,7 +63,7 @@ class Described(NamedTuple):
         if self.table.ranges is None:
             zeros = np.zeros(len(rows), np.int64)
             return zeros, rows, zeros, cols
-        return clip(*self.table.ranges[self.rows].T, rows, cols)
+        return clip(self.table.ranges[self.rows].T, rows, cols)
 
 
 def _resolve_elsewhere(recipe: Recipe, rows: np.ndarray) -> Any:
@@ -100,7 +100,7 @@ class Reader:
                 except Damage as damage:
                     raise self.place(table, row, entry).blame(damage) from None
                 if type(value) is _ndarray:
-                    value.setflags(False)
+                    value.setflags(False)  # type: ignore[call-arg]  # Twice as fast as by keyword.
                 return value
         return frozen(self.place(table, row, entry).whole())
 
@@ -120,7 +120,7 @@ class Reader:
             offset, (codec, nbytes, rows, cols), check, lead = self.targets.resolve(table, row, entry, source)
         place = Place(source, key, offset, codec, nbytes, rows, cols, check, lead, self._mismatch)
         if table.ranges is not None:
-            place.top, place.height, place.left, place.width = clip(*table.ranges[row].tolist(), rows, cols)
+            place.restrict(table.ranges[row].tolist())
         return place
 
     def _mismatch(self, place: Place) -> Error:

@@ -112,7 +112,7 @@ class Store(Mapping[str, Any]):
         return self._find(key) is not None
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] if key in self else default  # noqa: SIM401
 
     def _missing(self, keys: Sequence[Any]) -> MissingKeyError:
         index, key = self._reader.index, keys[0]
@@ -304,7 +304,8 @@ class Store(Mapping[str, Any]):
 
     def irange(self, lo: str | None = None, hi: str | None = None) -> Store:
         """The store of the keys from `lo` to `hi`, both included, in Kaldi's bytewise order."""
-        return self._between(*(None if bound is None else encode_key(bound) for bound in (lo, hi)), None)  # type: ignore[call-arg]
+        low, high = (None if bound is None else encode_key(bound) for bound in (lo, hi))
+        return self._between(low, high, None)
 
     def normalized(self, stats: Any, *, variance: bool, by: Mapping[str, str] | None = None) -> Store:
         """This store with each column's mean removed and, with `variance`, scaled to unit variance.

@@ -6,6 +6,7 @@ import contextlib
 import io
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -143,11 +144,11 @@ def _is_archive(path: str, table: str | None, options: Options) -> bool:
     with opened(path) as file:
         head = file.read(formats.HEAD)
     if head.startswith(gzipped.MAGIC):
-        return table == "ark" or (
-            formats.by_suffix(path) in (None, "ark")
-            and formats.split_name(path)[1] not in (".scp", ".lst", ".mat")
-        )
-    return table == "ark" or options.format == "ark" or (not options.format and archive.sniff_arrays(head, 0))
+        with contextlib.suppress(zlib.error):
+            head = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, formats.HEAD)
+    if options.format and not options.kind:
+        return options.format == "ark"
+    return table == "ark" or archive.sniff_arrays(head, 0)
 
 
 def records_of(source: Any, options: Options) -> Iterator[Streamed]:

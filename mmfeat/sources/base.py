@@ -84,7 +84,7 @@ class Buffered(Source):
     """For a scan of a source that is not mapped: many small looks share one read."""
 
     def __init__(self, source: Source) -> None:
-        self.path, self.size = source.path, source.size
+        self.path, self.size, self.damage = source.path, source.size, source.damage
         self._source = source
         self._window: Window = (b"", 0)
 

@@ -138,12 +138,13 @@ class GzipSource(Source):
 
     def _block(self, number: int) -> bytes:
         global _cached_bytes
-        name = (self._identity, *self._starts[number : number + 2])
+        start, stop = self._starts[number : number + 2]
+        name = (self._identity, start, stop)
         with _lock:
             if name in _blocks:
                 _blocks.move_to_end(name)
                 return _blocks[name]
-        block = self._inflate(*name[1:])
+        block = self._inflate(start, stop)
         with _lock:
             if name not in _blocks:
                 _blocks[name] = block

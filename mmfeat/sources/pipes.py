@@ -87,7 +87,7 @@ def command_pipe(command: str, mode: str = "rb", cwd: str | None = None) -> Iter
     shell = [bash, "-o", "pipefail", "-c"] if bash else ["/bin/sh", "-c"]
     end: dict[str, Any] = {"stdout" if mode == "rb" else "stdin": subprocess.PIPE}
     process = subprocess.Popen([*shell, command], cwd=cwd, **end)
-    pipe = process.stdout or process.stdin
+    pipe: Any = process.stdout or process.stdin
 
     def finish() -> None:
         with contextlib.suppress(BrokenPipeError):

@@ -67,7 +67,7 @@ class FileSink:
         if keys and self._format == "ark":
             # A torn record can pass for a shorter line, or for a scalar.
             codec, end = codecs[rows["codec"][-1]], int(rows["offset"][-1] + rows["nbytes"][-1])
-            if codec.name == "int" if codec.head else source.read(end - 1, end) != b"\n":  # type: ignore[union-attr]
+            if codec.name == "int" if codec.head else source.read(end - 1, end) != b"\n":
                 rows, keys, hashes = rows[:-1], keys[:-1], hashes[:-1]
         end = int(rows["offset"][-1] + rows["nbytes"][-1]) if keys else 0
         # After a power cut, the end of a file may be zeros.

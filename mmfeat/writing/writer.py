@@ -135,7 +135,10 @@ class Writer:
         if (raw and self.format != "raw") or (suffix and not folder):
             raise UsageError(f"{self.path}: raw= is for raw files, and suffix= for folders")
         encode, self.meta_names, default_suffix = WRITERS[self.format]
-        settings = {"ark": {"compress": compress, "as_text": self.text}, "raw": {"raw": options.raw}}
+        settings: dict[str, Any] = {
+            "ark": {"compress": compress, "as_text": self.text},
+            "raw": {"raw": options.raw},
+        }
         self._encode: Encoder = functools.partial(encode, **settings.get(self.format, {}))
         self._scp = None if scp is None else (os.path.realpath(scp), location_of(self.path))
         self._offsets = SortedDict()

@@ -145,10 +145,11 @@ class Walk:
 
     def _check_last_line(self, offset: int) -> None:
         line = self.source.peek(offset, self.pos - offset)
-        unfinished = not line.endswith((b"\n", b"]"))
-        if unfinished and (self._seen_binary or not (line.strip() or self.kinds.viable == {"token"})):
-            if self.kinds.given not in records.WORD_KINDS:
-                raise Truncated
+        if line.endswith((b"\n", b"]")):
+            return
+        may_be_empty = self.kinds.given in records.WORD_KINDS or self.kinds.viable == {"token"}
+        if self._seen_binary or self.source.damage or not (line.strip() or may_be_empty):
+            raise Truncated
 
 
 def keyless_record(source: Source, kind: str | None, key: str) -> tuple[int, Record]:

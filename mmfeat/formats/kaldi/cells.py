@@ -14,6 +14,7 @@ the kinds that fit, and the archive's other records decide between them.
 
 from __future__ import annotations
 
+import itertools
 import re
 import struct
 from typing import Any
@@ -75,8 +76,8 @@ def _lists(ints: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def split_lists(values: np.ndarray, bounds: Any) -> tuple[np.ndarray, ...]:
-    values.setflags(False)
-    return tuple(values[low:high] for low, high in zip(bounds[:-1], bounds[1:], strict=True))
+    values.setflags(write=False)
+    return tuple(values[low:high] for low, high in itertools.pairwise(bounds))
 
 
 class IntVector(Codec, family="ints"):

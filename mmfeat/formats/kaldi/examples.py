@@ -96,7 +96,7 @@ class Member:
         """int32, one row (n, t, x) for each row of features."""
         out, data = np.empty(3 * self._count, np.int32), np.frombuffer(self._data, np.uint8)
         _read_indexes(self._count, data, self._indexes_at, len(data), self._count, out)
-        out.setflags(False)
+        out.setflags(write=False)
         return out.reshape(-1, 3)
 
     @functools.cached_property
@@ -109,7 +109,7 @@ class Member:
         except Damage as damage:
             raise FormatError(f"the example's member {self.name!r} {damage}") from None
         if isinstance(value, np.ndarray):
-            value.setflags(False)
+            value.setflags(write=False)
         return value
 
 

@@ -162,7 +162,7 @@ def encode_compressed(values: np.ndarray, method: int) -> tuple[Record, list[Any
     from . import encode_kernels
 
     with np.errstate(over="ignore"):
-        values = np.require(values, _FLOAT32, "CA")
+        values = np.require(values, _FLOAT32, ["C", "A"])
     if not values.size:
         return encode_plain(values)  # Kaldi cannot read its own empty compressed matrix back.
     rows, cols = values.shape

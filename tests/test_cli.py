@@ -1,0 +1,216 @@
+"""The command, as a process."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import builders as b
+import numpy as np
+import pytest
+from builders import python, reals, same, write_ark
+
+import mmfeat
+
+COMMAND = [sys.executable, "-m", "mmfeat"]
+VALUES = {"b": reals(300, 2), "a": np.array([[1, 2.5], [np.float32(0.1), -4]], "f4")}
+
+
+def run(line, status=0):
+    done = subprocess.run(COMMAND + line.split(), capture_output=True, timeout=120)
+    assert done.returncode == status and (status or not done.stderr), done.stderr.decode()
+    return done
+
+
+def output(line):
+    return run(line).stdout.decode()
+
+
+def on_a_terminal(*command):
+    ours, theirs = pty.openpty()
+    import termios
+
+    termios.tcsetwinsize(theirs, (24, 80))
+    subprocess.run(command, stdout=theirs, stderr=theirs, timeout=120)
+    shown = os.read(ours, 1 << 16).decode()
+    os.close(ours), os.close(theirs)
+    return shown
+
+
+@pytest.fixture(autouse=True)
+def archive(isolated):
+    write_ark("a.ark", VALUES, "a.scp")
+
+
+def test_index_ls_info_show():
+    write_ark("c.ark", {"c": reals(1, 2)})
+    assert not output("index a.ark c.ark --scp all.scp --jobs 2")
+    assert Path("all.scp").read_text() == Path("a.scp").read_text() + "c c.ark:2\n" and os.path.exists(
+        "c.ark.mmidx"
+    )
+    assert (
+        output("ls a.scp") == "b 300x2 FM\na 2x2 FM\n" and output("ls a.ark --lengths --prefix a") == "a 2\n"
+    )
+    assert json.loads(output("ls c.ark --json")) == {
+        "key": "c",
+        "shape": [1, 2],
+        "dtype": "float32",
+        "codec": "FM",
+    }
+    info = json.loads(output("info a.ark --json"))
+    assert (info["records"], info["frames"], info["widths"], info["sidecar_was"]) == (
+        2,
+        302,
+        {"2": 2},
+        "fresh",
+    )
+    assert info["hours"] == pytest.approx(3.02 / 3600) and "min 2, " in output("info a.scp")
+    assert (
+        output("show a.ark a") == "1.0 2.5\n0.1 -4.0\n" and output("show a.ark a --rows 1:") == "0.1 -4.0\n"
+    )
+    assert json.loads(output("show a.ark a --json"))["values"] == VALUES["a"].tolist()
+    assert output("--version") == f"mmfeat {mmfeat.__version__}\n" and "examples:" in output("cat --help")
+
+
+@pytest.mark.parametrize("case", b.PLAIN_CASES, ids=lambda case: case.name)
+def test_looking_into_every_format(case, capsys):
+    from mmfeat.cli import main
+
+    source, key = [case.write(), *["--raw", "float32,4"] * bool(case.options)], next(iter(case.values))
+    for line in ["info", *source], ["ls", *source], ["show", *source, key]:
+        assert main(line) == 0 and capsys.readouterr().out
+    assert main(["show", *source, key, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["shape"] == list(case.values[key].shape)
+
+
+def test_plots():
+    image = pytest.importorskip("matplotlib.image")
+    write_ark("w.ark", {"$w^": b.wave_record(reals(99, 2, dtype="i2"))})
+    for line in "a.ark b --rows 10:200", "w.ark $w^":
+        subprocess.run([*COMMAND, "show", *line.split(), "--plot", "out.png"], check=True)
+        assert image.imread("out.png")[..., :3].std() > 0.05
+
+
+def test_cat_feeds_kaldi(kaldi):
+    assert b.read_plain_ark(
+        kaldi("copy-feats", "ark:-", "ark:-", stdin=run("cat a.scp a").stdout)
+    ).keys() == {"a"}
+    Path("keys").write_bytes("\ufeffb x\r\n\r\na\r\n".encode())
+    assert (
+        kaldi("copy-feats", "ark:-", "ark:-", stdin=run("cat a.scp --text --keys keys").stdout)
+        == Path("a.ark").read_bytes()
+    )
+    assert run("cat a.ark --compress 1").stdout == kaldi("copy-feats", "--compress", "ark:a.ark", "ark:-")
+
+
+def test_cmvn_commands(kaldi):
+    Path("utt2spk").write_text("a s\nb s\n")
+    run("stats a.scp -o global_cmvn")
+    run("stats a.scp --by utt2spk -o cmvn.ark --scp cmvn.scp")
+    expected = kaldi("apply-cmvn", "--norm-vars", "global_cmvn", "ark:a.ark", "ark:-")
+    for stats in "global_cmvn", "cmvn.scp --by utt2spk":
+        run(f"convert a.scp n.ark --normalize {stats} --variance --overwrite")
+        assert Path("n.ark").read_bytes() == expected
+    assert json.loads(output("stats a.ark --json"))["count"] == 302 and output("stats a.ark").startswith(
+        "count 302\nmean "
+    )
+
+
+def test_the_tts_job_is_two_commands():
+    inputs, labels = reals(40, 3), reals(40, 2, dtype="f8")
+    inputs[:, 2], labels[:, 0] = 0.99, labels[:, 0] > 2
+    for key, rows in ("x", slice(25)), ("y", slice(25, None)):
+        inputs[rows].tofile(f"{key}.lab"), labels[rows].tofile(f"{key}.cmp")
+    Path("train.lst").write_text("x x.lab x.cmp\ny y.lab y.cmp\n")
+    raw = "--raw inputs=float32,3 --raw labels=float64,2"
+    run(f"stats train.lst {raw} --pin labels=0 -o train_cmvn.npz")
+    run(f"convert train.lst out/train/ {raw} --normalize train_cmvn.npz")
+    saved = np.load("train_cmvn.npz")
+    assert list(saved) == ["mean_inputs", "stddev_inputs", "mean_labels", "stddev_labels"]
+    np.testing.assert_allclose(saved["stddev_labels"], [1, labels[:, 1].std()])
+    written = np.fromfile("out/train/cmp/y.cmp", "f4").reshape(-1, 2)
+    np.testing.assert_allclose(
+        written, ((labels - saved["mean_labels"]) / saved["stddev_labels"])[25:], atol=1e-6
+    )
+    assert (
+        same(written[:, 0], labels[25:, 0].astype("f4"))
+        and not np.fromfile("out/train/label/x.lab", "f4")[2::3].any()
+    )
+
+
+def test_verify():
+    assert not output("verify a.scp")
+    write_ark("a.ark", VALUES | {"a": VALUES["a"] * np.inf})
+    assert json.loads(run("verify a.scp --json", 1).stdout)["kind"] == "nonfinite"
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("ls absent.ark", 1, "no such file"),
+        ("ls cut.ark", 1, "(--salvage keeps"),
+        ("show a.ark aa", 1, "the nearest are 'a', 'b'"),
+        ("show a.ark a --rows x", 2, "not like 100:300"),
+        ("show a.ark a --plot absent/a.png", 1, ""),
+        ("cat a.ark --keys absent", 1, "absent"),
+        ("convert a.ark a.ark", 1, "--overwrite"),
+        ("convert a.ark out/", 1, "npy"),
+        ("index a.scp --scp b.scp", 1, "plain Kaldi archives"),
+        ("index a.ark --scp cut.ark", 1, "would destroy"),
+        ("ls a.ark --format hdf5", 1, "choose from"),
+        ("stats a.ark --pin 9", 1, "cannot pin"),
+        ("stats a.ark --jobs 0", 2, "--jobs"),
+        ("", 2, "COMMAND"),
+    ],
+)
+def test_errors_are_one_line(line, status, message):
+    Path("cut.ark").write_bytes(Path("a.ark").read_bytes()[:-1])
+    done = run(line, status)
+    assert message in done.stderr.decode() and done.stderr.count(b"\n") == 1 and not done.stdout
+
+
+def test_a_missing_extra_says_what_to_install():
+    for module, code, extra in (
+        (
+            "matplotlib",
+            "from mmfeat.cli import main; main(['show', 'a.ark', 'a', '--plot', 'a.png'])",
+            "plot",
+        ),
+        (
+            "distributed",
+            "from mmfeat.cli import main; main(['stats', 'a.ark', '--scheduler', '127.0.0.1:1'])",
+            "dask",
+        ),
+        ("torch", "import mmfeat.torch", "torch"),
+        ("lhotse", "import mmfeat.lhotse", "lhotse"),
+        ("soundfile", "open('a.flac', 'wb').write(b'fLaC' + bytes(40)); mmfeat.open('a.flac')", "audio"),
+    ):
+        assert f'".[{extra}]"' in python(f"sys.modules[{module!r}] = None; {code}", check=False).stderr
+
+
+def test_a_closed_pipe_and_ctrl_c_end_quietly():
+    write_ark("many.ark", {f"u{i}": reals(1) for i in range(50_000)})
+    for stop, status in (
+        (lambda process: process.stdout.close(), 141),
+        (lambda process: process.send_signal(signal.SIGINT), 130),
+    ):
+        default = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
+        with subprocess.Popen(
+            [*COMMAND, "ls", "many.ark"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=default
+        ) as process:
+            process.stdout.readline()
+            stop(process)
+            if status == 130:
+                process.stdout.read()
+            assert process.stderr.read() == b"" and process.wait() == status
+
+
+def test_terminals():
+    np.savez("odd.npz", **{"\x1b[2Jkey\u202e": reals(1)})
+    assert "\\x1b[2Jkey\\u202e" in on_a_terminal(*COMMAND, "ls", "odd.npz")
+    assert "binary" in on_a_terminal(*COMMAND, "cat", "a.ark")
+    code = "import mmfeat.progress as p, mmfeat.cli as c; p._DELAY = -1; c.main(['index', 'a.ark'])"
+    assert "%|" in on_a_terminal(sys.executable, "-c", code)

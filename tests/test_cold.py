@@ -1,0 +1,52 @@
+"""How many bytes reads fetch from a cold disk."""
+
+import os
+
+import builders as b
+import pytest
+from builders import python, reals, write_ark
+
+import mmfeat
+
+ROW = 80 * 4
+MEASURE = """
+    def fetched():
+        return int(open("/proc/self/io").read().split("read_bytes:")[1].split()[0])
+
+    store = mmfeat.open("a.ark", io=sys.argv[2])
+    keys = [f"u{i}" for i in range(1, 200, 5)][::-1]
+    store["warm-up"], store.batch(["warm-up"] * int(sys.argv[3]))
+    store = mmfeat.open("a.ark", io=sys.argv[2])
+    fd = os.open("a.ark", os.O_RDONLY)
+    os.fsync(fd)
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    before = fetched()
+    eval(sys.argv[1])
+    print(fetched() - before)
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O accounting")
+@pytest.mark.parametrize(
+    ("expression", "io", "batched", "wanted"),
+    [
+        ("[store[key].sum() for key in keys]", "mmap", 1, 40 * 900 * ROW),
+        ("[store[key, 300:500].sum() for key in keys]", "mmap", 1, 40 * 200 * ROW),
+        ("[store.read(key, 300, 500) for key in keys]", "pread", 1, 40 * 200 * ROW),
+        ("[value.sum() for value in store.subset(keys).values()]", "mmap", 1, 40 * 900 * ROW),
+        ("store.batch(keys, 300, 200)", "mmap", 1, 40 * 200 * ROW),
+        ("store.batch(keys, 300, 200)", "mmap", 200_000, 40 * 200 * ROW),
+        ("store.prefetch(keys), store.batch(keys)", "mmap", 1, 40 * 900 * ROW),
+        ("store['long', 50_000:50_200]", "mmap", 1, 80 * 4096),
+    ],
+)
+def test_cold_reads_fetch_little_more_than_is_wanted(expression, io, batched, wanted):
+    records = {"warm-up": b.compressed_record(1, 9, 2)[0]} | dict.fromkeys(
+        (f"u{i}" for i in range(200)), reals(900, 80)
+    )
+    write_ark("a.ark", records | {"long": b.compressed_record(1, 100_000, 80)[0]})
+    mmfeat.index("a.ark")
+    fetched = int(python(MEASURE, expression, io, batched).stdout)
+    if not fetched:
+        pytest.skip("this file system has no disk behind it")
+    assert wanted <= fetched <= 1.25 * wanted

@@ -1,0 +1,157 @@
+"""The drop-in: by itself, and against kaldiio and omniio where the bench extra is installed."""
+
+import io
+import os
+import pickle
+from pathlib import Path
+
+import builders as b
+import numpy as np
+import pytest
+from builders import python, reals, same, write_ark
+
+import mmfeat
+import mmfeat.kaldiio as ours
+
+WAVE = reals(800, 2, dtype="i2") * 99
+ARRAYS = {"z": reals(12, 3), "a": reals(4), "d": reals(2, 3, dtype="f8")}
+KINDS = {
+    "binary": (ARRAYS | {"i": np.array([3, 16777217], "i4")}, {}),
+    "text": ({"z": reals(3, 2), "whole": np.array([1, 2.5], "f4")}, {"text": True}),
+    "text ints": ({"i": np.array([3, 16777217], "i4"), "one": np.array([7], "i4")}, {"text": True}),
+    **{
+        f"method {method}": ({"z": abs(reals(12, 3)) / 20}, {"compression_method": method})
+        for method in range(1, 8)
+    },
+    "wave": ({"mono": (8000, WAVE[:, 0].copy()), "stereo": (16000, WAVE)}, {}),
+    "numpy": ({"cube": reals(2, 3, 4, dtype="f2")}, {"write_function": "numpy"}),
+    "soundfile": ({"s": (8000, WAVE)}, {"write_function": "soundfile"}),
+    "flac": ({"s": (WAVE, 8000)}, {"write_function": "soundfile", "write_kwargs": {"format": "flac"}}),
+}
+
+
+def agree(found, expected):
+    if isinstance(expected, tuple):
+        return found[0] == expected[0] and agree(found[1], expected[1])
+    return (
+        found.dtype == expected.dtype
+        and found.shape == expected.shape
+        and np.allclose(found, expected, 1e-6, 1e-6)
+    )
+
+
+@pytest.mark.parametrize("peer", ["kaldiio", "omniio.kaldi"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_we_read_each_other(peer, kind):
+    peer, (values, options) = pytest.importorskip(peer), KINDS[kind]
+    for writer in peer, ours:
+        writer.save_ark("a.ark", values, scp="a.scp", **options)
+        expected = dict(peer.load_ark("a.ark"))
+        locations = dict(line.split() for line in Path("a.scp").read_text().splitlines())
+        assert list(expected) == list(locations) == list(values)
+        for found in (
+            dict(ours.load_ark("a.ark")),
+            dict(ours.load_scp_sequential("a.scp")),
+            ours.load_scp("a.scp", max_cache_fd=4),
+            dict(ours.ReadHelper("ark:cat a.ark |")),
+            {key: ours.load_mat(location) for key, location in locations.items()},
+        ):
+            assert list(found) == list(values) and all(agree(found[key], expected[key]) for key in values)
+            arrays = [value[1] if isinstance(value, tuple) else value for value in found.values()]
+            assert all(type(array) is np.ndarray and array.flags.writeable for array in arrays)
+        if kind in ("binary", "text", "text ints", "wave", "numpy"):
+            assert all(agree(expected[key], value) for key, value in values.items())
+
+
+def test_kaldi_and_the_drop_in_read_each_other(kaldi):
+    with ours.WriteHelper("ark,scp:a.ark,a.scp", compression_method=2) as out:
+        out("z", reals(12, 3))
+        out["a"] = reals(20, 3)
+    expected = b.read_plain_ark(
+        kaldi("copy-feats", "scp:a.scp", "ark,scp:b.ark,b.scp") or Path("b.ark").read_bytes()
+    )
+    for scp in "a.scp", "b.scp":
+        assert list(ours.load_scp(scp)) == ["z", "a"] and all(
+            map(same, ours.load_scp(scp).values(), expected.values())
+        )
+
+
+def test_load_mat():
+    ours.save_ark("a.ark", ARRAYS)
+    assert same(ours.load_mat("a.ark:2[0:9]"), ARRAYS["z"][:10]) and same(
+        ours.load_mat("a.ark:2[1:2,0:1]"), ARRAYS["z"][1:3, :2]
+    )
+    ours.save_ark("a.ark", {"z": reals(1, 1)})
+    assert same(ours.load_mat("a.ark:2"), reals(1, 1))
+    assert ours.save_mat("a.mat", reals(2, 2)) == 31 and same(ours.load_mat(Path("a.mat")), reals(2, 2))
+    for location in "a.ark:5", "a.ark:999", "absent:2", "a.ark:2[3]", "touch ran; cat a.mat |":
+        with pytest.raises(mmfeat.Error):
+            ours.load_mat(location)
+    assert not os.path.exists("ran") and same(ours.load_mat("cat a.mat |", allow_pipes=True), reals(2, 2))
+
+
+def test_open_files_pipes_and_appending():
+    with open("a.ark", "wb") as ark, open("a.scp", "w") as scp:
+        ours.save_ark(ark, {"z": ARRAYS["z"]}, scp=scp)
+        ours.save_ark(ark, {"a": ARRAYS["a"]}, scp=scp)
+    ours.save_ark("a.ark", {"d": ARRAYS["d"]}, scp="a.scp", append=True)
+    with ours.open_like_kaldi("| gzip -c > a.gz", "w") as pipe:
+        ours.save_ark(pipe, ARRAYS)
+    python(
+        "import mmfeat.kaldiio as k; out = k.WriteHelper('ark:b.ark'); [out(*item) for item in k.load_ark('a.ark')]"
+    )
+    Path("commas").write_text(Path("a.scp").read_text().replace(" ", ","))
+    with ours.open_like_kaldi("gunzip -c a.gz |", "rb") as pipe, open("a.ark") as text_mode:
+        tables = [dict(ours.load_ark(source)) for source in (pipe, text_mode, "b.ark", Path("a.gz"))]
+    loaders = [
+        ours.load_scp("a.scp"),
+        ours.load_scp("commas", separator=","),
+        ours.load_scp(io.StringIO(Path("a.scp").read_text())),
+    ]
+    for table in (
+        *tables,
+        *loaders,
+        *map(pickle.loads, map(pickle.dumps, loaders)),
+        dict(ours.ReadHelper("scp:cat a.scp |")),
+    ):
+        assert list(table) == list(ARRAYS) and all(map(same, table.values(), ARRAYS.values()))
+    with ours.open_like_kaldi("printf hello |") as pipe:
+        assert pipe.read() == "hello"
+    with pytest.raises(mmfeat.CommandError), ours.WriteHelper("ark:| exit 2") as out:
+        out["a"] = reals(2)
+    assert ours.parse_specifier("ark,t,scp:a,b") == dict.fromkeys(["o", "p", "f", "s", "cs"], False) | {
+        "ark": "a",
+        "scp": "b",
+        "t": True,
+    }
+
+
+def test_a_failed_write_keeps_the_old_files():
+    ours.save_ark("a.ark", ARRAYS, scp="a.scp")
+    for options in {"write_function": "pickle"}, {"endian": ">"}, {}:
+        with pytest.raises(mmfeat.UsageError):
+            ours.save_ark("a.ark", {"new": reals(2), "bad key": reals(2)}, scp="a.scp", **options)
+    assert sorted(os.listdir()) == ["a.ark", "a.scp"] and list(ours.load_scp("a.scp")) == list(ARRAYS)
+
+
+def test_stale_scps_are_refused():
+    write_ark("a.ark", {"a": reals(2), "b": reals(2, seed=1)}, "a.scp")
+    write_ark("a.ark", {"b": reals(2, seed=1), "a": reals(2)})
+    with pytest.raises(mmfeat.StaleIndexError):
+        ours.load_scp("a.scp")["a"]
+
+
+def test_segments_are_kaldis(samples):
+    folder = samples / "kaldi"
+    expected = dict(ours.load_ark(folder / "segments.expected.ark"))
+    loader = ours.load_scp(folder / "wav.scp", segments=folder / "segments")
+    for found in (
+        pickle.loads(pickle.dumps(loader)),
+        dict(ours.ReadHelper(f"scp:{folder}/wav.scp", segments=folder / "segments")),
+    ):
+        assert list(found) == list(expected) and all(agree(found[key], expected[key]) for key in expected)
+    Path("segments").write_text("right stereo 0 -1 1\nlate mono 0 9\n")
+    loader = ours.load_scp(folder / "wav.scp", segments="segments")
+    assert same(loader["right"][1], ours.load_mat(folder / "stereo.wav")[1][:, 1])
+    with pytest.raises(mmfeat.FormatError, match="outside"):
+        loader["late"]
