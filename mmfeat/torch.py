@@ -30,16 +30,29 @@ class Positions(list[int]):
     epoch = 0
 
 
-class Batch(dict[str, Any]):
-    """`keys`, and for each store its tensor (or a list, for text) and `<name>_lengths`.
+class Batch(Sequence[dict[str, Any]]):
+    """Records that were decoded together. `collate` takes their `fields` as they are.
 
-    A dataset of one store gives `data` and `lengths`. With crops there are also `starts`.
+    As a sequence it gives each record, padded, so PyTorch's default collation works too, for one more copy.
     """
 
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
 
-def collate(batch: Any) -> Any:
-    """The `collate_fn` for a `Dataset`, which decodes straight into a padded batch."""
-    return dict(batch)
+    def __len__(self) -> int:
+        return len(self.fields["keys"])
+
+    def __getitem__(self, index: Any) -> Any:
+        return {"key" if name == "keys" else name: values[index] for name, values in self.fields.items()}
+
+
+def collate(batch: Batch) -> dict[str, Any]:
+    """The `collate_fn` for a `Dataset`.
+
+    It gives `keys`, and for each store of a join its tensor (a list for text) and `<name>_lengths`. A lone
+    store gives `data` and `lengths`. With crops there are also `starts`.
+    """
+    return batch.fields
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
@@ -131,7 +144,7 @@ class Dataset(torch.utils.data.Dataset):
             raise IndexError(f"a position is outside a dataset of {len(self)} records")
         positions = positions % (len(self) or 1)
         first = self._first
-        batch = Batch(keys=first._reader.index.whole().names(first._selection.take(positions)))
+        batch: dict[str, Any] = {"keys": first._reader.index.whole().names(first._selection.take(positions))}
         starts = None
         if self._cropped:
             starts = self._starts(
@@ -149,14 +162,11 @@ class Dataset(torch.utils.data.Dataset):
             )
             batch[name] = torch.from_numpy(data)
             batch["lengths" if name == "data" else f"{name}_lengths"] = torch.from_numpy(lengths)
-        return batch
+        return Batch(batch)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """One record, with the fields of a `Batch` and `key` for `keys`."""
-        return {
-            "key" if name == "keys" else name: values[0]
-            for name, values in self.__getitems__([index]).items()
-        }
+        """One record, with the fields that `collate` gives and `key` for `keys`."""
+        return self.__getitems__([index])[0]
 
 
 class BucketSampler(torch.utils.data.Sampler):

@@ -171,7 +171,7 @@ def filetensor(array, order="<", code=None):
     magic = 0x1E3D4C00 + (code or TENSOR_CODES[array.dtype.str[1:]])
     return (
         struct.pack(f"{order}{2 + len(dims)}i", magic, array.ndim, *dims)
-        + array.astype(array.dtype.newbyteorder(order)).tobytes()
+        + np.asarray(array, array.dtype.newbyteorder(order)).tobytes()
     )
 
 

@@ -98,9 +98,9 @@ def test_vectors_and_scalars():
 
 
 def test_normalized_batches_leave_the_padding(mixed):
-    store, values = mixed
+    store, _ = mixed
     normalized = store.normalized(mmfeat.stats(store), variance=True)
-    data, lengths = normalized.batch(["cm1-41", "text"], starts=2, pad=9)
+    data, _ = normalized.batch(["cm1-41", "text"], starts=2, pad=9)
     assert (
         same(data[0], normalized["cm1-41", 2:])
         and same(data[1, :5], normalized["text"][2:])

@@ -212,5 +212,5 @@ def test_terminals():
     np.savez("odd.npz", **{"\x1b[2Jkey\u202e": reals(1)})
     assert "\\x1b[2Jkey\\u202e" in on_a_terminal(*COMMAND, "ls", "odd.npz")
     assert "binary" in on_a_terminal(*COMMAND, "cat", "a.ark")
-    code = "import mmfeat.progress as p, mmfeat.cli as c; p._DELAY = -1; c.main(['index', 'a.ark'])"
+    code = "import mmfeat.progress as p, mmfeat.cli as c; p._DELAY = -1; c.main(['index', 'a.ark', '--format', 'ark'])"
     assert "%|" in on_a_terminal(sys.executable, "-c", code)

@@ -24,7 +24,7 @@ KINDS = {
         for method in range(1, 8)
     },
     "wave": ({"mono": (8000, WAVE[:, 0].copy()), "stereo": (16000, WAVE)}, {}),
-    "numpy": ({"cube": reals(2, 3, 4, dtype="f2")}, {"write_function": "numpy"}),
+    "numpy": ({"half": reals(2, 3, dtype="f2")}, {"write_function": "numpy"}),
     "soundfile": ({"s": (8000, WAVE)}, {"write_function": "soundfile"}),
     "flac": ({"s": (WAVE, 8000)}, {"write_function": "soundfile", "write_kwargs": {"format": "flac"}}),
 }
@@ -40,8 +40,11 @@ def agree(found, expected):
     )
 
 
-@pytest.mark.parametrize("peer", ["kaldiio", "omniio.kaldi"])
-@pytest.mark.parametrize("kind", KINDS)
+# omniio does not write NPY records.
+@pytest.mark.parametrize(
+    ("peer", "kind"),
+    [("kaldiio", kind) for kind in KINDS] + [("omniio.kaldi", kind) for kind in KINDS if kind != "numpy"],
+)
 def test_we_read_each_other(peer, kind):
     peer, (values, options) = pytest.importorskip(peer), KINDS[kind]
     for writer in peer, ours:

@@ -42,8 +42,8 @@ def numbers_in(value):
 
 @pytest.mark.parametrize(
     "name",
-    "fm.ark fv.ark cmvn.ark ints.ark vecvec.ark pairs.ark post.ark smat.ark float_scalar.ark double_scalar.ark "
-    "nonfinite.ark dv.vec ints_packed.vec global_cmvn.mat".split(),  # noqa: SIM905
+    [f"{name}.ark" for name in ("fm", "fv", "cmvn", "ints", "vecvec", "pairs", "post", "smat", "nonfinite")]
+    + ["float_scalar.ark", "double_scalar.ark", "dv.vec", "ints_packed.vec", "global_cmvn.mat"],
 )
 def test_binary_and_text_agree_with_kaldis_dump(samples, name):
     dump = (samples / "kaldi" / name).with_suffix(".txt")

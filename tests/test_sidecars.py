@@ -39,7 +39,7 @@ def test_any_byte_flipped_or_cut(source):
     for at in range(len(good)):
         for damaged in good[:at] + bytes([good[at] ^ 4]) + good[at + 1 :], good[:at]:
             replace(source + ".mmidx", damaged)
-            if at % 40 == 0:
+            if at % 40 == 1:
                 assert [problem.kind for problem in mmfeat.verify(source)] == ["sidecar"]
                 assert not mmfeat.verify(source)
                 replace(source + ".mmidx", damaged)

@@ -135,7 +135,8 @@ def test_changes_under_an_open_store_are_errors_not_signals(change):
                     lazy, _ = store.lazy(key), store[key]
                     pickled = pickle.dumps(store)
                 exec(sys.argv[1])
-                reads = "store[key]", "store[key, 1:]", "lazy[:]", "store.read(key)", "store.batch([key])", "list(store.values())", "pickle.loads(pickled)[key]"
+                reads = "store[key]", "store[key, 1:]", "lazy[:]", "store.read(key)", "store.batch([key])"
+                reads += "list(store.values())", "pickle.loads(pickled)[key]"
                 for store in stores:
                     for read in reads:
                         try:

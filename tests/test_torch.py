@@ -107,7 +107,8 @@ store = mmfeat.open("a.scp")
 sampler = mmfeat.torch.BucketSampler(store.lengths, 200)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 1))
 keys = []
-for batch in torch.utils.data.DataLoader(mmfeat.torch.Dataset(store), batch_sampler=sampler, collate_fn=mmfeat.torch.collate):
+dataset = mmfeat.torch.Dataset(store)
+for batch in torch.utils.data.DataLoader(dataset, batch_sampler=sampler, collate_fn=mmfeat.torch.collate):
     model(batch["data"]).sum().backward()
     keys.append(batch["keys"])
 print(json.dumps([keys, model.module.weight.grad.tolist()]))

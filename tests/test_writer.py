@@ -200,7 +200,8 @@ def test_a_kill_while_closing_never_leaves_a_wrong_scp(step):
         steps = iter(range(1, 99))
         out = mmfeat.Writer("a.ark", scp="a.scp")
         out["new-key"] = np.ones((3, 2))
-        sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove") and next(steps) == int(sys.argv[1]) and os._exit(9))
+        events, last = ("os.rename", "os.remove"), int(sys.argv[1])
+        sys.addaudithook(lambda event, _: event in events and next(steps) == last and os._exit(9))
         out.close()
     """
     assert python(code, step, check=False).returncode == 9

@@ -98,6 +98,8 @@ def find_sidecar(inputs: Inputs, options: Options) -> tuple[Table | None, str]:
                 files[: len(inputs.names), 2] = fresh[0]
                 table = _save(inputs, options, table.header, table.sections() | {"files": files})
             return table, "fresh"
+        except sidecars.OtherVersion:
+            state = "stale"
         except DamagedSidecar as damage:
             state = f"damaged: {path} {damage}"
     return None, state

@@ -32,6 +32,10 @@ class DamagedSidecar(Exception):
     """Never reaches a caller: the sidecar is built again."""
 
 
+class OtherVersion(DamagedSidecar):
+    pass
+
+
 def _padding(nbytes: int) -> bytes:
     return bytes(-nbytes % _ALIGNMENT)
 
@@ -76,10 +80,10 @@ class Sidecar:
             buffer[: _PREAMBLE.size].ljust(_PREAMBLE.size)
         )
         self._body = _PREAMBLE.size + length
-        if (magic, version) != (MAGIC, VERSION):
-            raise DamagedSidecar("is not a sidecar of this version")
         text = buffer[_PREAMBLE.size : self._body]
-        if zlib.crc32(text) != checksum or not text:
+        if magic == MAGIC and version != VERSION:
+            raise OtherVersion(f"is of version {version}")
+        if magic != MAGIC or zlib.crc32(text) != checksum or not text:
             raise DamagedSidecar("has a damaged header")
         self.header: dict[str, Any] = json.loads(text)
         self._end = self._body + self.header["body"]

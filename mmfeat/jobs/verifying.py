@@ -94,7 +94,7 @@ def _sidecar_problems(inputs: Inputs, options: Options) -> Iterator[Problem]:
 
 def _duplicates(table: Table, store: Store) -> Iterator[Problem]:
     if table.header["duplicates"]:
-        for key, count in collections.Counter(store).items():
+        for key, count in collections.Counter(iter(store)).items():
             if count > 1:
                 yield Problem(
                     "duplicate", key, f"{store._reader.index.inputs.anchor}: {key!r} occurs {count} times"

@@ -38,7 +38,13 @@ def _encode(
         )
     if method is not None and method not in matrix.METHODS:
         raise UsageError(f"cannot have compression_method={method!r}; Kaldi's methods are 1 to 7")
-    return records.encode(value, {} if rate is None else {"rate": rate}, compress=method, as_text=text)
+    record, pieces = records.encode(
+        value, {} if rate is None else {"rate": rate}, compress=method, as_text=text
+    )
+    if record.codec.name == "text-ints":  # In brackets, as kaldiio writes them and omniio needs them.
+        pieces = [b" [ %s]\n" % pieces[0][:-1]]
+        record = record._replace(nbytes=len(pieces[0]))
+    return record, pieces
 
 
 def _is_plain_file(target: Any) -> bool:

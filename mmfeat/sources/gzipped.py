@@ -33,6 +33,13 @@ def _new_lock() -> None:
     _lock = threading.Lock()
 
 
+def forget_blocks() -> None:
+    global _cached_bytes
+    with _lock:
+        _blocks.clear()
+        _cached_bytes = 0
+
+
 os.register_at_fork(after_in_child=_new_lock)
 
 
@@ -117,20 +124,23 @@ class GzipSource(Source):
             self._reader = (os.getpid(), reader, threading.Lock())
         return self._reader[1:]
 
+    def _from_the_start(self, start: int, stop: int) -> bytes:
+        pieces, at = [], 0
+        with contextlib.suppress(_BadMember):  # Reported when the file was surveyed.
+            for piece in _inflate_all(self._file):
+                pieces.append(piece[max(0, start - at) : max(0, stop - at)])
+                at += len(piece)
+        return b"".join(pieces)
+
     def _inflate(self, start: int, stop: int) -> bytes:
-        if not self.checkpoints.points:
-            pieces: list[bytes] = []
-            with contextlib.suppress(_BadMember):  # Reported when the file was surveyed.
-                pieces.extend(_inflate_all(self._file))
-            data = b"".join(pieces)[:stop]
-        else:
+        data = b""
+        if self.checkpoints.points:
             reader, lock = self._inflater()
-            try:
-                with lock:
-                    data = reader.pread(stop - start, start)
-            except Exception as error:  # indexed_gzip has no one base class.
-                self.refresh()
-                raise FormatError(f"{self.path}: cannot inflate byte {start} onward: {error}") from None
+            # indexed_gzip gives up, with no one class of error, just before the damage in a salvaged file.
+            with lock, contextlib.suppress(Exception):
+                data = reader.pread(stop - start, start)
+        if len(data) != stop - start:
+            data = self._from_the_start(start, stop)
         if len(data) != stop - start:
             self.refresh()
             raise FormatError(f"{self.path}: the gzip stream ends before byte {stop}")

@@ -124,6 +124,9 @@ class Walk:
             _fit(source, offset, record)
             if record.codec.head:
                 self._seen_binary = True
+                # Where gzip says that bytes are missing, a lone list of numbers may be part of another.
+                if source.damage and self.pos == source.size and offset == lead and record.codec.head < 8:
+                    raise Truncated
             elif self.pos == source.size:
                 self._check_last_line(offset)
             if parsed is not record or record.codec is not self._last_codec:

@@ -152,11 +152,16 @@ _LISTS = Lists.of("lists", "O", 7, 1)
 _POSTERIOR = Posterior.of("posterior", "<f4", 7, 2)
 
 
-def _int_or_real(ints: np.ndarray, as_int: Readings, as_real: Readings) -> Readings:
-    """Both readings, or only the real one where there are doubles."""
+def _int_or_real(ints: np.ndarray, as_int: Readings, as_real: Readings, at_end: bool) -> Readings:
+    """The readings that the bit patterns allow, the likelier first."""
     if next(iter(as_real.values())).codec.dtype.itemsize == 8:
         return as_real
-    return as_int | as_real if (np.abs(ints.astype(np.int64)) < _SURELY_INT).all() else as_real | as_int
+    small = np.abs(ints.astype(np.int64)) < _SURELY_INT
+    if small.all():
+        return as_int | as_real
+    if ints[small].any():  # Ids beside weights: at the end of a file, that is a cut posterior.
+        return {} if at_end else as_int
+    return as_real | as_int
 
 
 def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
@@ -182,16 +187,17 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
         readings["ints"] = Record(INTS, nbytes, count)
     if not items:
         real = Record(_FLOAT if all_ints else _DOUBLE, nbytes)
-        readings |= _int_or_real(ints, {"int": Record(_INT, nbytes)}, {"real": real})
+        readings |= _int_or_real(ints, {"int": Record(_INT, nbytes)}, {"real": real}, False)
     if items == 2 * count:
         int_pairs, real_pairs = (Pairs.of("pairs", dtype.str, 7, 2) for dtype in (ints.dtype, reals.dtype))
         as_int, as_real = Record(int_pairs, nbytes, count, 2), Record(real_pairs, nbytes, count, 2)
-        readings |= _int_or_real(ints, {"pairs": as_int}, {"real-pairs": as_real})
+        readings |= _int_or_real(ints[1:], {"pairs": as_int}, {"real-pairs": as_real}, stop == end)
     if (lists := _lists(ints, 2)) and (ids := ints[lists[1]][::2]).min(initial=0) >= 0:
         posterior = {"posterior": Record(_POSTERIOR, nbytes, count, int(ids.max(initial=-1)) + 1)}
         # Pairs fit whenever half the frames are empty, but would mix ids with weights.
         readings = posterior | readings if len(ids) else readings | posterior
-    if all_ints and _lists(ints, 1):
+    # As for pairs, what looks like a weight at the end of a file is one, of a cut posterior.
+    if all_ints and _lists(ints, 1) and (stop < end or ints.max() < _SURELY_INT):
         readings["lists"] = Record(_LISTS, nbytes, count)
     if readings:
         return readings

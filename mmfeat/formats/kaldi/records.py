@@ -114,7 +114,7 @@ def parse(
     """
     start = buffer[pos : pos + 5]
     if start[:2] == matrix.MARKER:
-        if (codec := matrix.MARKED.get(start[2:])) is None:
+        if (codec := matrix.MARKED.get(start[2:])) is None or kind == "bool":
             return _marked(buffer, pos, end, final, kind, alone)
         record = matrix.parse(codec, buffer, pos, end)
         if not record.cols and not final:
@@ -126,7 +126,7 @@ def parse(
         return _unmarked(found.lastindex or 0, buffer, pos, end, final, alone)
     if _CUT_TAG.match(buffer, pos, end) and (buffer[end - 1] != 10 or not final):
         raise Truncated
-    return text.parse(buffer, pos, end, final)
+    return text.parse(buffer, pos, end, final, kind)
 
 
 def parse_at(source: Source, offset: int, kind: str | None, *, alone: bool = False, keep: int = 0) -> Any:

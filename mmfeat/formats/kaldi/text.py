@@ -157,7 +157,9 @@ def _line_stop(buffer: Buffer, pos: int, end: int, final: bool) -> int:
     return stop + 1
 
 
-def _bracketed(buffer: Buffer, pos: int, body_start: int, end: int, final: bool) -> Record | Readings:
+def _bracketed(
+    buffer: Buffer, pos: int, body_start: int, end: int, final: bool, kind: str | None
+) -> Record | Readings:
     close = buffer.find(b"]", body_start, end)
     if buffer.find(b"[", body_start, end if close < 0 else close) >= 0:
         raise Damage("lacks its closing ']'")
@@ -178,7 +180,9 @@ def _bracketed(buffer: Buffer, pos: int, body_start: int, end: int, final: bool)
         return _sparse_record(buffer[pos:stop], "text-posterior", stop - pos)
     if not line_end and not final and buffer.find(b"\n", close, end) < 0:
         raise Truncated
-    readings = {"vector": Record(VECTOR, nbytes, cols), "matrix": as_matrix}
+    readings = {"vector": Record(VECTOR, nbytes, cols)}
+    if not cols or kind == "matrix":
+        readings["matrix"] = as_matrix
     if _all_ints(body):
         readings["ints"] = Record(INTS, nbytes, cols)
     ids = body.split()[::2]
@@ -221,12 +225,12 @@ def parse_words(buffer: Buffer, pos: int, end: int, final: bool) -> Readings:
     return {"token": Record(TOKEN, nbytes), "tokens": Record(_TOKENS, nbytes, count)}
 
 
-def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
+def parse(buffer: Buffer, pos: int, end: int, final: bool, kind: str | None) -> Record | Readings:
     """Read the text record at `pos`. Unless `final`, more bytes may follow `end`."""
     # A bracket that opens a word, as in a transcript's [noise], opens no array.
     opening = _OPEN.match(buffer, pos, end)
     if opening and not buffer[opening.end() : opening.end() + 1].isalpha():
-        return _bracketed(buffer, pos, opening.end(), end, final)
+        return _bracketed(buffer, pos, opening.end(), end, final, kind)
     stop = _line_stop(buffer, pos, end, final)
     line = buffer[pos:stop]
     start = line.lstrip()[:24]

@@ -1,0 +1,1 @@
+"""mmfeat beside its peers. Run `python -m bench --help`."""

@@ -1,0 +1,43 @@
+"""Make the data, check that the contenders agree, time them in turn, and print the table."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import importlib
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from . import report
+from .harness import JOBS
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice("--only", metavar="REGEX", default="", help="run the jobs whose group or name matches")
+    choice("--update-docs", action="store_true", help="put the results in docs/performance.md")
+    args = parser.parse_args()
+    if not shutil.which("copy-feats"):
+        parser.error("Kaldi's programs must be on the PATH; docs/performance.md says how to install them")
+    importlib.import_module(".paths", __package__)
+    jobs, group = [job for job in JOBS if re.search(args.only, f"{job.group}: {job.name}")], None
+    print(report.machine())
+    for job in jobs:
+        if job.group != group:
+            print(f"\n### {(group := job.group)}\n\n{report.HEADER}")
+        job.result = job.run()
+        print(report.row(job), flush=True)
+        gc.collect()
+    if args.update_docs:
+        docs = Path(__file__).parent.parent / "docs"
+        report.update_page(docs / "performance.md", jobs)
+        report.draw(docs / "performance.png", jobs)
+    missed = [job.name for job in jobs if not job.holds]
+    print(f"\nFloors missed: {'; '.join(missed)}" if missed else "\nEvery floor holds.")
+    return 1 if missed else 0
+
+
+sys.exit(main())

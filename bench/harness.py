@@ -1,0 +1,126 @@
+"""Timing contenders in turn, once they are seen to agree."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+US = "mmfeat"
+ROUNDS = 5
+_SECONDS_PER_ROUND = 0.15
+# A peer this much slower than the fastest in the first round is not timed again.
+_HOPELESS = 2.0
+
+
+@dataclass
+class Result:
+    """One row of the table. `ours` and `theirs` hold a measurement for each round."""
+
+    ours: list[float]
+    theirs: list[float]
+    peer: str
+    unit: str = "s"
+    note: str = ""
+    holds: bool = True
+    """False if a condition other than the ratio failed."""
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.theirs) / statistics.median(self.ours)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        ratios = [theirs / ours for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+        return min(ratios), max(ratios)
+
+
+@dataclass
+class Job:
+    group: str
+    name: str
+    run: Callable[[], Result]
+    floor: float | None = None
+    goal: float | None = None
+    result: Result | None = field(default=None, repr=False)
+
+    @property
+    def holds(self) -> bool:
+        return self.result is not None and self.result.holds and self.result.ratio >= (self.floor or 0)
+
+
+JOBS: list[Job] = []
+
+
+def job(group: str, name: str, floor: float | None = None, goal: float | None = None) -> Callable[..., Any]:
+    def register(run: Callable[[], Result]) -> Callable[[], Result]:
+        JOBS.append(Job(group, name, run, floor, goal))
+        return run
+
+    return register
+
+
+def close(ours: Any, theirs: Any) -> bool:
+    """Equal but for the low bits, in which the Python peers differ from Kaldi."""
+    if isinstance(ours, tuple | list):
+        return len(ours) == len(theirs) and all(map(close, ours, theirs))
+    if isinstance(ours, str | bytes | None):
+        return ours == theirs
+    return np.shape(ours) == np.shape(theirs) and np.allclose(ours, theirs, 1e-4, 1e-4)
+
+
+def in_turn(measures: dict[str, Callable[[], float]], rounds: int = ROUNDS, **about: Any) -> Result:
+    """Take each contender's measure once a round, and keep ours and the best peer's."""
+    taken: dict[str, list[float]] = {name: [] for name in measures}
+    for _ in range(rounds):
+        for name in taken:
+            taken[name].append(measures[name]())
+        best = min(values[0] for name, values in taken.items() if name != US)
+        taken = {
+            name: values for name, values in taken.items() if name == US or values[0] <= _HOPELESS * best
+        }
+    ours = taken.pop(US)
+    peer = min(taken, key=lambda name: statistics.median(taken[name]))
+    return Result(ours, taken[peer], peer, **about)
+
+
+def _timer(call: Callable[[Any], Any], items: Sequence[Any], per: float) -> Callable[[], float]:
+    """Seconds a unit of work. Rounds go on through the items, so that none is still in the CPU's cache."""
+    began, warmed = time.perf_counter(), 0
+    while warmed < len(items) and time.perf_counter() - began < 2:
+        call(items[warmed])
+        warmed += 1
+    count = max(1, int(_SECONDS_PER_ROUND * warmed / (time.perf_counter() - began)))
+    at = 0
+
+    def measure() -> float:
+        nonlocal at
+        chosen = [items[(at + i) % warmed] for i in range(count)]
+        at += count
+        began = time.perf_counter()
+        for item in chosen:
+            call(item)
+        return (time.perf_counter() - began) / count / per
+
+    return measure
+
+
+def race(
+    ours: Callable[[Any], Any],
+    peers: dict[str, Callable[[Any], Any]],
+    items: Sequence[Any] = (None,),
+    *,
+    per: float = 1,
+    agree: Callable[[Any, Any], bool] = close,
+    rounds: int = ROUNDS,
+) -> Result:
+    """Time `call(item)` for every contender. `per` is how many units of work one call does."""
+    for name, peer in peers.items():
+        for item in items[:3]:
+            if not agree(ours(item), peer(item)):
+                raise AssertionError(f"{name} gives another result for {item!r}")
+    return in_turn({name: _timer(call, items, per) for name, call in ({US: ours} | peers).items()}, rounds)
