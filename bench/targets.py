@@ -159,8 +159,13 @@ def opening(count: int, size: int, first: bool) -> Result:
             data.forget_sidecar(scp)
         return mmfeat.open(scp)[key]
 
-    theirs = peers.each(peers.openers("FloatVector"), lambda opener, _: np.array(opener(scp)[key]))
-    return race(ours, theirs, rounds=5 if count <= data.EMBEDDINGS else 1)
+    def theirs(opener: Any, _: None) -> Any:
+        table = opener(scp)
+        return np.array(table[key])
+
+    return race(
+        ours, peers.each(peers.openers("FloatVector"), theirs), rounds=5 if count <= data.EMBEDDINGS else 1
+    )
 
 
 target("Open an indexed scp of 500,000 keys, read one", 100, 1000)(

@@ -94,6 +94,16 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def load(typing: Any, address: Any, dtype: Any) -> Any:
+    result = Lanes(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()), align=1)
+
+    return result(types.int64, dtype), emit
+
+
+@intrinsic
 def load_across(typing: Any, address: Any, stride: Any, count: Any, dtype: Any) -> Any:
     """Four values from each of 16 places, transposed: lane i of result j is value j of place i.
 
@@ -155,6 +165,20 @@ def convert(typing: Any, lanes: Any, dtype: Any) -> Any:
         return change(args[0], context.get_value_type(result))
 
     return result(lanes, dtype), emit
+
+
+@intrinsic
+def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    """`left * right + addend` in float32, rounded once."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(args[0].type, [args[0].type] * 3)
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{LANES}f32"), args
+        )
+
+    lanes = Lanes(types.float32)
+    return lanes(lanes, lanes, lanes), emit
 
 
 @intrinsic

@@ -55,6 +55,8 @@ class Codec:
         self.head = head
         self.ndim = ndim
         self.inner = inner
+        self.plain_rank = 0
+        """1 or 2 for a vector or matrix that is simply the bytes after its header."""
 
     @classmethod
     def of(cls, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...] = ()) -> Self:
@@ -154,6 +156,8 @@ class Dense(Codec, family="dense"):
     def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
         super().__init__(name, dtype, head, ndim, inner)
         self.cell = self.dtype.itemsize * math.prod(inner)
+        self._is_plain = type(self).decode is Dense.decode
+        self.plain_rank = ndim if self._is_plain and ndim < 3 else 0
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
         pitch = cols * self.cell
@@ -167,7 +171,7 @@ class Dense(Codec, family="dense"):
         return view(buffer, pos + self.head + start * cols * self.cell, shape, self.dtype)
 
     def decode_many(self, blocks: Blocks) -> bool:
-        if type(self).decode is not Dense.decode or blocks.dtype != self.dtype:
+        if not self._is_plain or blocks.dtype != self.dtype:
             return False
         from .copy_kernels import copy_many
 

@@ -27,7 +27,7 @@ from .table import DATA, LIST, File, Table
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-_RECHECK = 200e-6
+_RECHECK = 500e-6
 # Smaller files are scanned faster than their own sidecars are found.
 _REUSE_FROM = 1 << 20
 # New stamps are saved once comparing digests costs more than this many bytes, or their like in opens.

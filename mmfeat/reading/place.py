@@ -30,7 +30,7 @@ def owned(value: Any) -> Any:
 
 def frozen(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        value.setflags(write=False)
+        value.setflags(False)  # type: ignore[call-arg]  # Twice as fast as by keyword.
     return value
 
 

@@ -18,6 +18,7 @@ from ..indexing.inputs import find_inputs
 from ..indexing.table import Entry, Table
 from ..jit import Budget
 from ..options import Options
+from ..sources.maps import view
 from .archives import Archives
 from .place import MAX_ANNOUNCED_VIEW, Place, clip, frozen
 from .targets import Targets
@@ -31,7 +32,6 @@ batch_budget = Budget(100_000)
 """Records looked up together before doing so in kernels pays."""
 
 _RESOLVED_AT_ONCE = 1 << 16
-_ndarray = np.ndarray
 
 
 class Recipe(NamedTuple):
@@ -86,22 +86,25 @@ class Reader:
     def recipe(self) -> Recipe:
         return Recipe(self.texts, self.index.options, self.index.identity, self.archives.seen())
 
-    def value(self, table: Table, row: int, entry: Entry) -> Any:
-        """A whole record, read-only. This is `Place.values` with the plain case spelled out, for speed."""
+    def value(self, table: Table, row: int, entry: Entry, now: float) -> Any:
+        """A whole record, read-only. This is `Place.whole` with the plain case spelled out, for speed."""
         _, offset, nbytes, rows, cols, file, number, check, lead, _ = entry
-        source = self._sources.get(file)
+        source: Any = self._sources.get(file)
         if source is not None and number and nbytes <= MAX_ANNOUNCED_VIEW and table.ranges is None:
             codec = table.codecs[number]
-            buffer, base = source.window(offset - lead, offset + nbytes)
-            pos = offset - base
-            if crc32(buffer[pos - lead : pos + codec.head]) == check:
+            if now <= source.due:
+                buffer, pos = source.map, offset
+            else:
+                buffer, base = source.window(offset - lead, offset + nbytes)
+                pos = offset - base
+            values = pos + codec.head
+            if crc32(buffer[pos - lead : values]) == check:
+                if rank := codec.plain_rank:
+                    return view(buffer, values, (rows, cols) if rank == 2 else (rows,), codec.dtype)
                 try:
-                    value = codec.decode(buffer, pos, nbytes, rows, cols, 0, rows)
+                    return frozen(codec.decode(buffer, pos, nbytes, rows, cols, 0, rows))
                 except Damage as damage:
                     raise self.place(table, row, entry).blame(damage) from None
-                if type(value) is _ndarray:
-                    value.setflags(False)  # type: ignore[call-arg]  # Twice as fast as by keyword.
-                return value
         return frozen(self.place(table, row, entry).whole())
 
     def place(self, table: Table, row: int, entry: Entry, codec: Codec | None = None) -> Place:

@@ -138,45 +138,49 @@ class Store(Mapping[str, Any]):
         return place if self._normalizer is None else self._normalizer.wrap(place)
 
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is tuple and key:
+        reader = self._opened
+        if type(key) is str and reader is not None and self._normalizer is None:
+            # `_find` again, for the usual case only: its call would cost a tenth of a small read.
+            table, now = reader.index.table, monotonic()
+            if now <= table.due and key.isascii() and (found := table.find(key.encode())):
+                row, entry = found
+                if self._subset is None or row in self._subset:
+                    return reader.value(table, row, entry, now)
+        elif type(key) is tuple and key:
             return select(self._place(key[0]), key[1:])
-        if self._normalizer is not None:
-            return select(self._place(key), ())
-        if (found := self._find(key)) is None:
-            raise self._missing([key])
-        return self._opened.value(*found)  # type: ignore[union-attr]
+        return frozen(self._place(key).whole())
 
     def __iter__(self) -> Iterator[str]:
         for rows in self._selection.chunks():
             yield from self._reader.index.whole().names(rows)
 
-    def _each(self, load: Callable[[Table, int, Entry], Any]) -> Iterator[tuple[str, Any]]:
-        """Each key with what `load` makes of its row, without looking any key up."""
+    def _each(self, whole: bool) -> Iterator[tuple[str, Any]]:
+        """Each key with its value, or else its place, without looking any key up."""
         for rows in self._selection.chunks():
-            index = self._reader.index
-            table = index.whole()
+            reader = self._reader
+            index, table = reader.index, reader.index.whole()
             entries = table.rows[rows.start : rows.stop] if isinstance(rows, range) else table.rows.take(rows)
             numbers = rows if isinstance(rows, range) else rows.tolist()
             for key, row, entry in zip(
                 table.names(rows), numbers, ENTRY.iter_unpack(entries.tobytes()), strict=True
             ):
-                if (table is index.table and monotonic() <= table.due) or index.whole() is table:
-                    yield key, load(table, row, entry)
-                else:
-                    yield key, load(index.table, row, index.table.entry(row))
+                current, now = index.table, monotonic()
+                if current is not table or now > table.due:
+                    current = index.whole()
+                    entry = current.entry(row)
+                yield (
+                    key,
+                    reader.value(current, row, entry, now) if whole else reader.place(current, row, entry),
+                )
 
     def _places(self) -> Iterator[tuple[str, Any]]:
-        places = self._each(self._reader.place)
-        return (
-            places
-            if self._normalizer is None
-            else ((key, self._normalizer.wrap(place)) for key, place in places)
-        )
+        normalizer, places = self._normalizer, self._each(False)
+        return places if normalizer is None else ((key, normalizer.wrap(place)) for key, place in places)
 
     def _items(self) -> Iterator[tuple[str, Any]]:
         if self._normalizer is None:
-            return self._each(self._reader.value)
-        return ((key, select(place, ())) for key, place in self._places())
+            return self._each(True)
+        return ((key, frozen(place.whole())) for key, place in self._places())
 
     def items(self) -> ItemsView[str, Any]:
         return _Items(self)

@@ -36,6 +36,8 @@ class Source:
     path: str
     size: int
     mapped = False
+    due = 0.0
+    """Until this time on the monotonic clock, a mapped source's `map` may be used without `window`."""
     glance = PAGE
     """How many bytes a parser should ask for before it knows how many it needs."""
     damage: str | None = None

@@ -11,9 +11,10 @@ from . import maps
 from .base import PAGE, Source, Spans, Window, ranges_of
 from .version import Version, changed, confirm, identify, open_file, stamp_of
 
-# Touching a map of a truncated file kills the process, so reads stat the file first. In a tight loop,
-# once in this many seconds is as good: truncating a mapped file takes longer.
-_RECHECK = 20e-6
+# Touching a map of a truncated file kills the process, so a read stats the file first. Only a loop that
+# has proved tight, by so many checks in quick succession, goes for `_RECHECK` seconds between them.
+_RECHECK = 50e-6
+_TIGHT_AFTER = 16
 # Touching a page takes longer than this only if it had to come from the disk.
 _SLOW_TOUCH = 25e-6
 _ADVICE_SECONDS_PER_BYTE = 4e-11
@@ -93,7 +94,8 @@ class MappedSource(Source):
         self.cold = _PATIENCE
         self._inode = status.st_ino
         self._ctime_ns = status.st_ctime_ns if version.stamp else 0
-        self._due = 0.0
+        self._checked_at = self._sound_until = self.due = 0.0
+        self._tightness = 0
         self._last_stop = self._streak = self._announced = 0
 
     def refresh(self) -> None:
@@ -111,13 +113,16 @@ class MappedSource(Source):
                 raise changed(self.path)
             self.version = version
             self._ctime_ns = status.st_ctime_ns if version.stamp else 0
-        self._due = now + _RECHECK
+        self._tightness = self._tightness + 1 if now - self._checked_at < 2 * _RECHECK else 0
+        self._checked_at = now
+        if self._tightness > _TIGHT_AFTER:
+            self._sound_until = now + _RECHECK
 
     def read(self, start: int, stop: int) -> bytes:
         return self.window(start, stop)[0][start:stop]
 
     def ahead(self, start: int, nbytes: int) -> Window:
-        if monotonic() > self._due:
+        if monotonic() > self._sound_until:
             self.refresh()
         return self.map, 0
 
@@ -125,7 +130,9 @@ class MappedSource(Source):
         if stop > self.size:
             raise self.overrun(stop)
         began = monotonic()
-        if began > self._due:
+        if began <= self.due:
+            return self.map, 0
+        if began > self._sound_until:
             self.refresh()
             began = monotonic()
         if self.cold:
@@ -144,10 +151,15 @@ class MappedSource(Source):
                 self._announce_window(start, stop, spans)
         elif self.cold:
             self.cold -= 1
+        else:
+            self.due = (
+                self._sound_until
+            )  # A read that does meet the disk lasts past this, so the next is timed.
         return self.map, 0
 
     def observe(self, slow: bool, reads: int = 1) -> None:
         self.cold = _PATIENCE if slow else max(0, self.cold - reads)
+        self.due = 0.0
 
     def _announce_window(self, start: int, stop: int, spans: Spans | None) -> None:
         self._streak = self._streak + 1 if 0 <= start - self._last_stop < PAGE else 0

@@ -20,12 +20,19 @@ _libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
 _libc_mmap.restype = ctypes.c_void_p
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
-_new_array = np.ndarray.__new__
+_new_array, _memmap = np.ndarray.__new__, np.memmap
+
+
+class _Unfinished(np.memmap):
+    """A memmap for the moment of its making, during which NumPy's Python hook would take half the time."""
+
+    __array_finalize__ = np.ndarray.__array_finalize__  # type: ignore[assignment]
 
 
 class FileMap(mmap.mmap):
     """A map of a whole file. Never closed: it is unmapped when the last view of it goes."""
 
+    __slots__ = ("address", "filename")
     filename: str
     address: int
 
@@ -66,11 +73,9 @@ def view(
     """An array over `buffer` with no copy: an `np.memmap` if the buffer is a file's map."""
     if type(buffer) is not FileMap:
         return np.ndarray(shape, dtype, buffer, pos, strides)
-    array: Any = _new_array(np.memmap, shape, dtype, buffer, pos, strides)
-    array._mmap = buffer
-    array.filename = buffer.filename
-    array.offset = pos
-    array.mode = "r"
+    array = _new_array(_Unfinished, shape, dtype, buffer, pos, strides)
+    array.__dict__ = {"_mmap": buffer, "filename": buffer.filename, "offset": pos, "mode": "r"}
+    array.__class__ = _memmap  # type: ignore[assignment]
     return array
 
 

@@ -12,26 +12,46 @@ from numba import carray, njit
 from numpy import float32, float64, int32, uint8, uint16
 
 from ...jit import BYTES, INTS, compiled
-from ...simd import CACHE_LINE, LANES, convert, load_across, peek, pointer, prefetch, store, where
+from ...simd import (
+    CACHE_LINE,
+    LANES,
+    convert,
+    load,
+    load_across,
+    multiply_add,
+    peek,
+    pointer,
+    prefetch,
+    store,
+    where,
+)
 
 HEADER = 16
 QUANTILE_STEP = float32(1 / 65535)
 # Rows decoded across all columns before moving on, so that the output in the making stays in cache.
-_BAND = 256
+_BAND = 384
+_AHEAD = 4096
 
 
 @njit(inline="always")
 def _values(codes: Any, p0: Any, p1: Any, p2: Any, p3: Any) -> Any:
     """One row of 16 columns: each code interpolates between two of its column's four quantiles."""
     code = convert(codes & 255, float32)
-    middle, upper = code > 64, code > 192
-    base = where(upper, p2, where(middle, p1, p0))
-    rise = where(upper, p3 - p2, where(middle, p2 - p1, p1 - p0))
-    run = where(upper, code - 192, where(middle, code - 64, code))
-    step = where(
-        upper, convert(1 / 63, float64), where(middle, convert(1 / 128, float64), convert(1 / 64, float64))
-    )
-    return convert(convert(base, float64) + convert(rise * run, float64) * step, float32)
+    middle = code > 64
+    # Kaldi finishes in float64. Dividing by 64 or 128 is exact there, so one fused rounding equals it.
+    rise = where(middle, p2 - p1, p1 - p0) * where(middle, code - 64, code)
+    step = where(middle, convert(1 / 128, float32), convert(1 / 64, float32))
+    lower = multiply_add(rise, step, where(middle, p1, p0))
+    upper = convert(p2, float64) + convert((p3 - p2) * (code - 192), float64) * (1 / 63)
+    return where(code > 192, convert(upper, float32), lower)
+
+
+@njit(inline="always")
+def _prefetch_columns(first: int, stride: int, count: int, length: int) -> None:
+    # Line by line across the columns, in the order in which they are needed.
+    for line in range(0, min(length, 1024), CACHE_LINE):
+        for col in range(count):
+            prefetch(first + col * stride + line)
 
 
 @njit(nogil=True)
@@ -42,6 +62,9 @@ def _by_column(
     step = peek(header + 4, float32) * QUANTILE_STEP
     codes = header + HEADER + 8 * cols
     pitch = 4 * (right - left)
+    for line in range(header + HEADER + 8 * left, header + HEADER + 8 * right, CACHE_LINE):
+        prefetch(line)
+    _prefetch_columns(codes + left * rows + start, rows, min(LANES, right - left), min(_BAND, stop - start))
     for band in range(start, stop, _BAND):
         band_stop = min(band + _BAND, stop)
         for col in range(left, right, LANES):
@@ -53,13 +76,17 @@ def _by_column(
             p3 = convert(q3, float32) * step + low
             column = codes + col * rows
             target = out + 4 * (col - left) - start * pitch
-            # The next tile's codes lie in 16 short runs, which the processor does not foresee.
-            upcoming = (
-                column + LANES * rows + band if col + LANES < right else codes + left * rows + band_stop
-            )
+            # The next tile's codes lie in 16 short runs, which the processor does not foresee. They are
+            # asked for a few lines at a time, so that the requests never queue.
+            next_col, next_band = (col + LANES, band) if col + LANES < right else (left, band_stop)
+            runs, length = min(LANES, right - next_col), min(_BAND, stop - next_band)
+            run, ahead = codes + next_col * rows + next_band, 0
             for row in range(band, band_stop, 16):
-                for line in range(0, _BAND, CACHE_LINE):
-                    prefetch(upcoming + (row - band) // 16 * rows + line)
+                for _ in range(6 if runs > 0 and length > 0 else 0):
+                    prefetch(run + min(ahead, length - 1))
+                    ahead += CACHE_LINE
+                    if ahead >= length + CACHE_LINE - 1:
+                        run, ahead, runs = run + rows * (runs > 1), 0, runs - 1
                 # The last 16 codes of a column are loaded from further back, never past its end.
                 first = min(row, band_stop - 16)
                 words = load_across(column + first, rows, width, int32)
@@ -84,9 +111,19 @@ def _by_row(
     runs, length = (1, (stop - start) * cols) if right - left == cols else (stop - start, right - left)
     for run in range(runs):
         codes = header + HEADER + size * ((start + run) * cols + left)
-        values = carray(pointer(out + 4 * run * length, float32), length)
-        for i in range(length):
-            values[i] = low + float32(peek(codes + size * i, code)) * step
+        target = out + 4 * run * length
+        for line in range(0, min(_AHEAD, size * length), CACHE_LINE):
+            prefetch(codes + line)
+        # Singly up to a cache line's start, since a store across two lines costs double; then by vectors.
+        first = min(length, (-target & CACHE_LINE - 1) >> 2)
+        last = length - (length - first) % LANES
+        for i in range(first, last, LANES):
+            prefetch(codes + size * i + _AHEAD)
+            store(target + 4 * i, convert(load(codes + size * i, code), float32) * step + low, LANES)
+        values = carray(pointer(target, float32), length)
+        for i in range(first + length - last):
+            at = i if i < first else last + i - first
+            values[at] = low + float32(peek(codes + size * at, code)) * step
 
 
 @njit(nogil=True)
