@@ -13,6 +13,7 @@ import numpy as np
 US = "mmfeat"
 ROUNDS = 5
 _SECONDS_PER_ROUND = 0.15
+_WARM_UP = 2
 # A peer this much slower than the fastest in the first round is not timed again.
 _HOPELESS = 2.0
 
@@ -91,7 +92,7 @@ def in_turn(measures: dict[str, Callable[[], float]], rounds: int = ROUNDS, **ab
 def _timer(call: Callable[[Any], Any], items: Sequence[Any], per: float) -> Callable[[], float]:
     """Seconds a unit of work. Rounds go on through the items, so that none is still in the CPU's cache."""
     began, warmed = time.perf_counter(), 0
-    while warmed < len(items) and time.perf_counter() - began < 2:
+    while warmed < len(items) and time.perf_counter() - began < _WARM_UP:
         call(items[warmed])
         warmed += 1
     count = max(1, int(_SECONDS_PER_ROUND * warmed / (time.perf_counter() - began)))

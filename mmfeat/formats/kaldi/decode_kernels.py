@@ -29,7 +29,7 @@ from ...simd import (
 HEADER = 16
 QUANTILE_STEP = float32(1 / 65535)
 # Rows decoded across all columns before moving on, so that the output in the making stays in cache.
-_BAND = 384
+_BAND = 256
 _AHEAD = 4096
 
 

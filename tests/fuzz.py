@@ -1,0 +1,92 @@
+"""Coverage-guided fuzzing of one parser: `python tests/fuzz.py TARGET CORPUS_DIR -max_total_time=180`.
+
+Needs atheris. Any exception that is not an `mmfeat.Error` is a fault, and so is a signal.
+"""
+
+import contextlib
+import io
+import os
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+os.environ |= {
+    "NUMBA_BOUNDSCHECK": "1",
+    "NUMBA_CACHE_DIR": os.path.join(tempfile.gettempdir(), "mmfeat-fuzz-kernels"),
+}
+
+import atheris
+import builders as b
+import numpy as np
+
+with atheris.instrument_imports(
+    include=["mmfeat"], exclude=["mmfeat.simd", "mmfeat.formats.kaldi.decode_kernels"]
+):
+    import mmfeat
+    from mmfeat import jit
+    from mmfeat.reading import streaming  # noqa: F401
+
+# numba cannot compile instrumented code, and interpreted, these loops are both covered and bounds-checked.
+jit.Budget.spend = lambda *_: False
+
+
+def seeds(*endings):
+    return [case.data for case in b.CASES if case.name.lower().endswith(endings)]
+
+
+TEXTS = [
+    b"a [ 1 0.5 ] [ ]\nb \n",
+    b"a rows=1 dim=3 [ 1 2 ] \n",
+    b"a 1 2 ; 3 ;\n",
+    b"a x y\nb T\n",
+    b"a 1e-05\n",
+]
+TARGETS = {
+    "ark": [*seeds(".ark", "final.mat"), b"e " + b.example_record(b.reals(2, 2), np.eye(2, dtype="f4"))],
+    "text": seeds(".txt") + TEXTS,
+    "scp": [b"b fm.ark:2[0:1,:]\nx cm1.ark:2[3:9,1:2]\ni ints.txt:2\nk final.mat\nmono wav.ark:5\n"],
+    "numpy": seeds(".npy", ".npz"),
+    "tensors": seeds(".ft", "many.mat", ".fec"),
+    "htk-raw": seeds(".mfc", ".cmp"),
+    "gzip": seeds(".gz"),
+}
+
+
+def exercise(data):
+    # A mutated scp may name only the files made here.
+    if target == "scp" and b"/" in data:
+        return
+    path = Path("input.scp" if target == "scp" else "input")
+    path.unlink(missing_ok=True)
+    path.write_bytes(data)
+    with contextlib.suppress(mmfeat.Error):
+        store = mmfeat.open(
+            path, salvage=len(data) % 2 == 0, duplicates="first", io=("mmap", "pread")[len(data) % 3 == 0]
+        )
+        for key, value in store.items():
+            info = store.info(key)
+            assert getattr(value, "shape", info.shape) == info.shape and isinstance(info.meta, dict)
+            if isinstance(value, mmfeat.Example):
+                [(member.indexes, member.features) for member in value.values()]
+            elif isinstance(value, np.ndarray) and value.ndim:
+                assert value[1:3].tobytes() == store[key, 1:3].tobytes()
+                store.batch([key], frames=2)
+        assert len(store.lengths) == len(store)
+    if target in ("ark", "text", "gzip"):
+        with contextlib.suppress(mmfeat.Error):
+            list(mmfeat.stream(io.BytesIO(data)))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    target, corpus = sys.argv[1], Path(sys.argv[2]).absolute()
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(TARGETS[target]):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for case in b.PLAIN_CASES:
+            case.write()
+        atheris.Setup([sys.argv[0], str(corpus), f"-artifact_prefix={corpus}/", *sys.argv[3:]], exercise)
+        atheris.Fuzz()
