@@ -9,8 +9,6 @@ import numpy as np
 
 from .errors import UsageError
 
-# Kaldi squares in float32, so a variance this small beside the squared mean is rounding noise.
-_KALDI_NOISE = 2.0**-22
 _FLOOR = 1e-20
 
 
@@ -68,13 +66,18 @@ class Stats:
             raise UsageError(
                 f"CMVN statistics are a 2 x (D + 1) matrix, not {cmvn.dtype} of shape {cmvn.shape}"
             )
+        noise = 2.0**-20 if cmvn.itemsize < 8 else 2.0**-44
         cmvn = cmvn.astype(np.float64)
         count = float(cmvn[0, -1])
         if not count >= 1:
             raise UsageError(f"the CMVN statistics count {count} frames, and at least one is needed")
         mean = cmvn[0, :-1] / count
         var = cmvn[1, :-1] / count - mean * mean if len(cmvn) == 2 else np.full_like(mean, np.nan)
-        var[var <= np.maximum(_KALDI_NOISE * mean * mean, _FLOOR)] = 0
+        # What a constant column leaves here is rounding: of the sums, or of Kaldi's float32 squares.
+        tolerance = np.maximum(noise * mean * mean, _FLOOR)
+        with np.errstate(over="ignore"):
+            rounding = mean.astype(np.float32) ** 2 - mean * mean
+        var[(var <= tolerance) | (abs(var - rounding) <= tolerance)] = 0
         return cls(int(count) if count.is_integer() else count, mean, var, cmvn)
 
     def to_cmvn(self) -> np.ndarray:

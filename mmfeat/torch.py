@@ -52,6 +52,10 @@ def collate(batch: Batch) -> dict[str, Any]:
     It gives `keys`, and for each store of a join its tensor (a list for text) and `<name>_lengths`. A lone
     store gives `data` and `lengths`. With crops there are also `starts`.
     """
+    if not isinstance(batch, Batch):
+        raise UsageError(
+            "collate needs a Dataset itself; open several sources as one store rather than concatenate"
+        )
     return batch.fields
 
 
@@ -74,7 +78,7 @@ class Dataset(torch.utils.data.Dataset):
         only on `seed`, the epoch and the position.
     crop
         Which stores of a join are cropped together, such as features and their alignments. By default
-        those whose lengths all equal the first store's.
+        those of equal lengths; a store whose lengths vary otherwise is an error.
     pad
         What pads the batch: one number, or one for each store by name.
     dtype
@@ -93,7 +97,7 @@ class Dataset(torch.utils.data.Dataset):
     ) -> None:
         self.stores = dict(store.stores) if isinstance(store, Join) else {"data": store}
         self.frames, self.seed, self.dtype = frames, seed, dtype
-        self._first = first = next(iter(self.stores.values()))
+        self._first = next(iter(self.stores.values()))
         self._pads = pad if isinstance(pad, Mapping) else dict.fromkeys(self.stores, pad)
         if unknown := {*self._pads, *(crop or ())} - self.stores.keys():
             raise UsageError(f"there is no store {min(unknown)!r}; the stores are {', '.join(self.stores)}")
@@ -106,26 +110,30 @@ class Dataset(torch.utils.data.Dataset):
         self._text = {name for name, place in models.items() if not place.codec.is_array}
         self._cropped: Sequence[str] = ()
         if frames is not None:
-            first._reader.resolved()  # Here, once, rather than in every worker.
-            self._cropped = crop or [name for name, place in models.items() if self._in_step(name, place)]
+            timed = [name for name, place in models.items() if place.codec.is_array and place.codec.ndim]
+            self._cropped = crop or self._in_step(timed)
+            for name in self._cropped:
+                self.stores[name]._reader.resolved()  # Here, once, rather than in every worker.
         load_kernels(place.codec for place in models.values())
 
-    def _in_step(self, name: str, place: Any) -> bool:
-        store, first = self.stores[name], self._first
-        if store is first or not (place.codec.is_array and place.codec.ndim):
-            return store is first
-        differing = np.flatnonzero(store.lengths != first.lengths)
-        # Targets that only nearly match would be left whole beside cropped features, and mislead.
-        if len(differing) and (abs(store.lengths - first.lengths) <= 3).mean() > 0.5:
-            at = int(differing[0])
-            raise UsageError(
-                f"{first.key_at(at)!r} has {first.lengths[at]} rows but {store.lengths[at]} in {name}, so they "
-                "cannot be cropped in step; say which stores to crop with crop="
-            )
-        return not len(differing)
+    def _in_step(self, names: list[str]) -> list[str]:
+        """The stores as long as the first of `names`. Any other must be of one size, as embeddings are."""
+        if len(names) < 2:
+            return names
+        lengths = {name: self.stores[name].lengths for name in names}
+        varying = [name for name in names if np.ptp(lengths[name])]
+        model = (varying or names)[0]
+        for name in varying:
+            if len(differing := np.flatnonzero(lengths[name] != lengths[model])):
+                at = int(differing[0])
+                raise UsageError(
+                    f"{self._first.key_at(at)!r} has {lengths[model][at]} rows in {model} but {lengths[name][at]} "
+                    f"in {name}, so they cannot be cropped in step; say which stores to crop with crop="
+                )
+        return [name for name in names if np.array_equal(lengths[name], lengths[model])]
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the crops, with any sampler but `BucketSampler`, whose batches carry their epoch."""
+        """Choose the crops. `BucketSampler`'s batches carry their own epoch, unless they pass a `Subset`."""
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
@@ -206,17 +214,23 @@ class BucketSampler(torch.utils.data.Sampler):
         self.world_size = (
             world_size if world_size is not None else torch.distributed.get_world_size() if distributed else 1
         )
-        self._lengths = np.asarray(lengths) if frames is None else np.full(len(lengths), frames)
+        lengths = np.asarray(lengths) if frames is None else np.full(len(lengths), frames)
         if not 0 <= self.rank < self.world_size or max_frames < 1 or (max_size is not None and max_size < 1):
             raise UsageError("rank must be from 0 to world_size - 1, and max_frames and max_size positive")
-        if (longest := int(self._lengths.max(initial=0))) > max_frames:
+        if (longest := int(lengths.max(initial=0))) > max_frames:
             raise UsageError(
-                f"the record at position {self._lengths.argmax()} has {longest} rows, more than "
+                f"the record at position {lengths.argmax()} has {longest} rows, more than "
                 f"max_frames={max_frames}; raise it, crop, or leave such records out with subset"
             )
         self.max_frames, self.max_size, self.shuffle, self.seed = max_frames, max_size, shuffle, seed
         self.epoch = self._start = 0
-        self._plan: tuple[int, np.ndarray, np.ndarray] | None = None
+        # Lengths within about 2% share a bucket, so that batches differ from one epoch to the next.
+        self._buckets = np.ceil(np.log(np.maximum(lengths, 1)) / math.log(1.02)).astype(np.int16)
+        ceilings = np.zeros(self._buckets.max(initial=0) + 1, np.int64)
+        np.maximum.at(ceilings, self._buckets, lengths)
+        bounds = self._cut(np.repeat(ceilings, np.bincount(self._buckets, minlength=1))[::-1])
+        # Ranks take neighbouring batches at each step, so that none waits long for another.
+        self._bounds = np.array(bounds, np.int64).reshape(-1, self.world_size, 2)[:, self.rank]
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
         """Choose the epoch. To resume, `start` is how many of its batches this rank has trained on."""
@@ -224,7 +238,7 @@ class BucketSampler(torch.utils.data.Sampler):
             raise UsageError(f"start={start} cannot be negative")
         self.epoch, self._start = epoch, start
 
-    def _bounds(self, lengths: np.ndarray) -> list[tuple[int, int]]:
+    def _cut(self, lengths: np.ndarray) -> list[tuple[int, int]]:
         """Cut records, longest first, into batches, as many as the ranks can share evenly."""
         bounds, at = [], 0
         while at < len(lengths):
@@ -240,30 +254,16 @@ class BucketSampler(torch.utils.data.Sampler):
             bounds[largest : largest + 1] = (low, (low + high) // 2), ((low + high) // 2, high)
         return bounds
 
-    def _batches(self) -> tuple[np.ndarray, np.ndarray]:
-        """The positions in batch order, and this rank's batches as bounds into them."""
-        if self._plan is None or self._plan[0] != self.epoch:
-            random = np.random.default_rng([self.seed % 2**64, self.epoch])
-            order = random.permutation(len(self._lengths)) if self.shuffle else np.arange(len(self._lengths))
-            # Lengths within about 2% share a bucket, so that batches differ from one epoch to the next.
-            buckets = np.ceil(np.log(np.maximum(self._lengths, 1)) / math.log(1.02)).astype(np.int16)
-            ceilings = np.zeros(buckets.max(initial=0) + 1, np.int64)
-            np.maximum.at(ceilings, buckets, self._lengths)
-            order = order[np.argsort(-buckets[order], kind="stable")]
-            bounds = np.array(self._bounds(ceilings[buckets[order]]), np.int64).reshape(
-                -1, self.world_size, 2
-            )
-            # Ranks take neighbouring batches at each step, so that none waits long for another.
-            steps = random.permutation(len(bounds)) if self.shuffle else np.arange(len(bounds))
-            self._plan = self.epoch, order, bounds[steps, self.rank]
-        return self._plan[1:]
-
     def __len__(self) -> int:
-        return max(0, len(self._batches()[1]) - self._start)
+        return max(0, len(self._bounds) - self._start)
 
     def __iter__(self) -> Iterator[list[int]]:
-        order, bounds = self._batches()
-        epoch = self.epoch
+        # A generator, so that none of this exists yet when the loader forks its workers.
+        epoch, count = self.epoch, len(self._buckets)
+        random = np.random.default_rng([self.seed % 2**64, epoch])
+        order = random.permutation(count) if self.shuffle else np.arange(count)
+        order = order[np.argsort(-self._buckets[order], kind="stable")]
+        bounds = random.permutation(self._bounds) if self.shuffle else self._bounds
         for low, high in bounds[self._start :]:
             positions = Positions(order[low:high].tolist())
             positions.epoch = epoch

@@ -96,7 +96,7 @@ def test_plots():
 
 def test_cat_feeds_kaldi(kaldi):
     assert b.read_plain_ark(
-        kaldi("copy-feats", "ark:-", "ark:-", stdin=run("cat a.scp a").stdout)
+        kaldi("copy-feats", "ark:-", "ark:-", stdin=run("cat a.scp --io pread a").stdout)
     ).keys() == {"a"}
     Path("keys").write_bytes("\ufeffb x\r\n\r\na\r\n".encode())
     assert (
@@ -128,6 +128,8 @@ def test_the_tts_job_is_two_commands():
     raw = "--raw inputs=float32,3 --raw labels=float64,2"
     run(f"stats train.lst {raw} --pin labels=0 -o train_cmvn.npz")
     run(f"convert train.lst out/train/ {raw} --normalize train_cmvn.npz")
+    os.unlink("x.cmp")
+    assert b"x.cmp" in run(f"verify train.lst {raw}", 1).stdout
     saved = np.load("train_cmvn.npz")
     assert list(saved) == ["mean_inputs", "stddev_inputs", "mean_labels", "stddev_labels"]
     np.testing.assert_allclose(saved["stddev_labels"], [1, labels[:, 1].std()])
@@ -162,6 +164,9 @@ def test_verify():
         ("index a.ark --scp cut.ark", 1, "would destroy"),
         ("ls a.ark --format hdf5", 1, "choose from"),
         ("stats a.ark --pin 9", 1, "cannot pin"),
+        ("stats a.ark -o ark:cut.ark", 1, "--overwrite"),
+        ("stats a.ark -o s.npy", 1, "Kaldi's form"),
+        ("ls ark:-", 1, "save it to a file"),
         ("stats a.ark --jobs 0", 2, "--jobs"),
         ("", 2, "COMMAND"),
     ],

@@ -232,11 +232,41 @@ def test_ambiguous_records_follow_their_neighbours_or_the_caller():
         mmfeat.open("x.ark", format="ints")
 
 
+@pytest.mark.parametrize("io", ["mmap", "pread"])
+def test_records_without_columns_can_be_sliced(io):
+    store = opened(b"a \0BCM " + struct.pack("<ffii", 0, 1, 99_999, 0), io=io)
+    assert store["a", 5000:5003].shape == store.batch(["a"], 5000, 3)[0][0].shape == (3, 0)
+
+
+def test_a_stream_holds_back_no_record_for_good():
+    mixed = b"a [ ]\nb 1 2\nc [ 1 2 ]\nd " + FM + b"e \n"
+    assert [key for key, _ in mmfeat.stream(io.BytesIO(mixed))] == list("abcde")
+    with pytest.warns(mmfeat.MmfeatWarning):
+        assert list(mmfeat.stream(io.BytesIO(b"a 5\nb 6\nz"), salvage=True)) == [("a", 5), ("b", 6)]
+
+
+def test_runs_of_records_of_any_shape():
+    made = {f"k{i}": b.compressed_record(1 + i // 200 % 3, 1 + i % 7, 3, i) for i in range(900)}
+    made["k50"] = b"\0BCM " + bytes(20), np.zeros((0, 0), "f4")
+    data = b.ark({key: pair[0] for key, pair in made.items()})
+    for found in (
+        opened(data),
+        mmfeat.open("x.ark", io="pread", index_dir="other", format="ark"),
+        dict(mmfeat.stream("x.ark")),
+        dict(mmfeat.stream(io.BytesIO(data))),
+    ):
+        assert list(found) == list(made) and all(same(found[key], pair[1]) for key, pair in made.items())
+    with pytest.raises(mmfeat.FormatError, match=r"'k899'.*truncated"):
+        opened(data[:-1])
+
+
 def test_long_runs_of_like_records():
     values = {f"k{i}": reals(4 if i != 4321 else 5, seed=i % 7) for i in range(6000)}
     for io_mode in "mmap", "pread":
         store = opened(b.ark({key: b.kaldi_record(value) for key, value in values.items()}), io=io_mode)
         assert list(store) == list(values) and all(map(same, store.values(), values.values()))
+    streamed = dict(mmfeat.stream("x.ark"))
+    assert list(streamed) == list(values) and all(map(same, streamed.values(), values.values()))
     for table in {f"k{i}": i for i in range(3000)}, {f"k{i}": f"s {i}" for i in range(3000)}:
         assert (
             dict(opened("".join(f"{key} {value}\n" for key, value in table.items()).encode()).items())
@@ -266,6 +296,11 @@ FM = b.kaldi_record(reals(2, 2))
         (b"a " + FM + b"some words\nb " + FM, "damaged or truncated here"),
         (b"a " + FM + b"junk\nb " + FM, "does not start with a key"),
         (b"a " + FM + b"b 1 2", "truncated"),
+        (b"a " + FM + b"progress 100\nb " + FM, "damaged or truncated here"),
+        (b"a [\n 1 2 ]\n 0.5 0.25 0.5\n", "damaged or truncated here"),
+        (b"u1 s1\ru2 s2\r", "carriage return"),
+        (b"a [\r 1 2\r 3 4 ]\r", "carriage return"),
+        (b"a 1\n" * 9 + bytes(99), "line 10"),
         (b"a " + FM + b"a " + FM, "'a' is in .* at byte 2 and again in .* at byte 35"),
         (b"k" * 5000 + b" 1\n", "limit of 4096"),
         (b"a 1 2\nb 3 x\n", "line 2 .*format='token'"),
@@ -300,7 +335,7 @@ def test_bad_input_is_named(data, message):
 
 def test_empty_files():
     assert len(opened(b"")) == len(opened(b"", "a.scp")) == len(opened(b"", "a.ark").lengths) == 0
-    for name in "a.npy", "a.npz", "a.ft", "a.fec", "a.mfc":
+    for name in "a.npy", "a.npz", "a.ft", "a.fec", "a.mfc", "ali.1.gz":
         with pytest.raises(mmfeat.FormatError, match="truncated"):
             opened(b"", name)
 
@@ -326,6 +361,7 @@ SAVED_AS = {
         ("post.txt", "é [ 1 0.5 ] [ ]\nb [ 0 1 ]\n"),
         ("cmvn.txt", "[\n 1 2\n 3 4 ]\n"),
         ("utt2spk", "é x\nb y\n"),
+        ("utt2emotion", "é H\nb N\n"),
         ("utt2num_frames", "é 3\nb 4\n"),
         ("a.SCP", "é my: dir/a [1].ark:3\nb a.ark:36[0:0]\n"),
         ("pointers", "é a.ark:3\nb one.npy\n"),

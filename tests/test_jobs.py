@@ -47,8 +47,15 @@ def test_convert_options():
     assert list(parts) == sorted(made) and all(
         parts.info(key).codec == "FM" and same(parts[key], made[key][1]) for key in made
     )
-    with pytest.raises(mmfeat.UsageError, match="own source"):
-        mmfeat.convert("p.scp", "p.ark", split=2, overwrite=True)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    with pytest.raises(mmfeat.UsageError, match="text"):
+        mmfeat.convert("p.scp", "p.ark", scp="p.scp", split=2, compress=2, text=True, overwrite=True)
+    assert before == {path: path.read_bytes() for path in Path().iterdir()}
+    mmfeat.convert("p.scp", "p.ark", scp="p.scp", split=2, overwrite=True)
+    assert all(same(mmfeat.open("p.scp")[key], made[key][1]) for key in made) and not list(Path().glob(".*"))
+    mmfeat.convert("a.ark", "npy/", format="npy")
+    with pytest.raises(mmfeat.UsageError, match="would be left"):
+        mmfeat.convert("a.ark", "npy/", format="npy", keys=["u4"], overwrite=True)
     with pytest.raises(mmfeat.UsageError, match="stores no keys"):
         mmfeat.convert("a.ark", "all.ft")
     with pytest.raises(mmfeat.UsageError, match="shape"):
@@ -56,6 +63,28 @@ def test_convert_options():
     assert not [name for name in os.listdir() if "fec" in name]
     mmfeat.convert("a.ark", "a.ark", compress=3, overwrite=True)
     assert mmfeat.open("a.ark").info("u4").codec == "CM2"
+
+
+def test_many_small_records_are_copied_exactly():
+    values = {f"u{i}": reals(3 + i % 2, seed=i % 5) for i in range(9000)}
+    write_ark("a.ark", values, "a.scp")
+    Path("b.scp").write_text(Path("a.scp").read_text().replace("u8999 ", "x-u8999 "))
+    for source in "a.ark", "a.scp", "b.scp":
+        keys = list(mmfeat.open(source))[::-1]
+        mmfeat.convert(source, "out.ark", scp="out.scp", keys=keys, overwrite=True)
+        assert Path("out.ark").read_bytes() == b.ark(
+            {key: b.kaldi_record(values[key.removeprefix("x-")]) for key in keys}
+        )
+        assert list(mmfeat.open("out.ark")) == keys and not mmfeat.verify("out.scp")
+        assert same(mmfeat.open("out.ark")["u7"], values["u7"])
+
+
+def test_a_small_variance_far_from_zero_is_not_a_constant():
+    write_ark("a.ark", {"u": 1000 + reals(5000, 1) / 20})
+    store = mmfeat.open("a.ark")
+    assert store.normalized(mmfeat.stats(store).to_cmvn(), variance=True)["u"].std() == pytest.approx(1, 1e-3)
+    write_ark("wav.ark", {"w": b.wave_record(reals(80, dtype="i2"))})
+    assert mmfeat.stats("wav.ark").count == 80
 
 
 def test_convert_keeps_rates_or_says_that_it_cannot():

@@ -96,7 +96,7 @@ def test_the_documented_layout_is_enough_to_read_one():
     assert struct.unpack("<I", data[-4:]) == (zlib.crc32(body),)
     section = {name: body[start : start + size] for name, (start, size) in header["sections"].items()}
     rows = list(struct.iter_unpack("<5q3I2H", section["rows"]))
-    slot = zlib.crc32(b"u1") >> 32 - (2 * len(rows)).bit_length()
+    slot = zlib.crc32(b"u1") >> 32 - (3 * len(rows)).bit_length()
     probed = (rows[number - 1] for number in np.frombuffer(section["slots"], "<u4")[slot:])
     row = next(row for row in probed if section["keys"][row[0] : row[0] + row[9]] == b"u1")
     _, _, dtype, head, _, _ = header["codecs"][row[6] - 1]

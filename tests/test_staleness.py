@@ -75,6 +75,7 @@ def test_scps_that_rename_keys():
         "utt10 a.ark:5": False,
         "other a.ark:5": False,
         "utt2 a.ark:5[0:3]": False,
+        "utt2-0001 a.ark:5[0:3]": False,
     }.items():
         Path("a.scp").write_text(line)
         key = line.split()[0]

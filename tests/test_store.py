@@ -199,6 +199,29 @@ def test_many_files_as_one_store():
             mmfeat.open(source)
 
 
+def test_a_folder_drops_nothing_silently():
+    os.mkdir("exp")
+    write_ark("far.ark", {"x": reals(2)}, "exp/xvector.scp")
+    np.save("exp/mean.npy", reals(2))
+    write_ark("exp/feats.1", {"f": reals(2)})
+    assert list(mmfeat.open("exp")) == ["f", "mean", "x"]
+    Path("exp/feats.2").write_bytes(bytes(40))
+    with pytest.raises(mmfeat.FormatError, match=r"feats\.2"):
+        mmfeat.open("exp")
+    assert "feats.2" in str(mmfeat.verify("exp")[0])
+
+
+def test_an_scp_into_gzip_or_into_a_list(monkeypatch):
+    write_ark("a.ark", {"a": reals(9000, 40), "b": reals(2, 2)}, "a.scp")
+    Path("a.ark").write_bytes(b.gzip.compress(Path("a.ark").read_bytes(), 1))
+    assert same(mmfeat.open("a.scp")["b"], reals(2, 2))
+    monkeypatch.setattr("mmfeat.sources.gzipped.GzipSource._survey", None)
+    assert same(mmfeat.open("a.scp")["a", np.array(3)], reals(9000, 40)[3])
+    Path("b.scp").write_text("a a.scp:2\n")
+    with pytest.raises(mmfeat.FormatError, match="itself a list"):
+        mmfeat.open("b.scp")["a"]
+
+
 def test_duplicates_between_files():
     for folder, rows in ("x", 1), ("y", 2):
         os.makedirs(f"all/{folder}")
@@ -231,6 +254,7 @@ def test_stream_sources():
         "gzip -c a.ark |",
         "scp:cat a.scp |",
         "scp:a.scp",
+        io.BytesIO(Path("a.scp").read_bytes()),
         io.BytesIO(Path("a.ark").read_bytes()),
     ):
         items = dict(mmfeat.stream(source))

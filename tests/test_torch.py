@@ -72,6 +72,12 @@ def test_targets_that_nearly_match_are_refused(joined):
         Dataset(mmfeat.join(feats="a.scp", ali="short.ark"), frames=3)
 
 
+def test_features_are_cropped_wherever_they_stand_in_a_join(joined):
+    write_ark("x.ark", {key: b.reals(9) for key in MADE})
+    item = Dataset(mmfeat.join(speaker="utt2spk", xvector="x.ark", feats="a.scp"), frames=3)[20]
+    assert item["feats"].shape == (3, 6) and item["xvector"].shape == (9,)
+
+
 def test_workers_use_one_thread(joined):
     loader = torch.utils.data.DataLoader(range(1), num_workers=1, collate_fn=lambda _: mmfeat.get_threads())
     mmfeat.set_threads(4)

@@ -137,6 +137,14 @@ def test_statistics_and_cmvn(kaldi):
             assert all(same(normalized[key], value) for key, value in expected.items())
 
 
+def test_a_constant_column_in_kaldis_statistics_is_only_centred(kaldi):
+    write_ark("in.ark", {"u": np.tile(np.array([0.99, 7.7, -13.1, 0], "f4"), (5000, 1))})
+    for output in "global_cmvn", "ark:cmvn.ark":
+        kaldi("compute-cmvn-stats", "ark:in.ark", output)
+        (matrix,) = mmfeat.open(output).values()
+        assert abs(mmfeat.open("in.ark").normalized(matrix, variance=True)["u"]).max() < 1e-5
+
+
 def test_htk_and_sparse_written_by_kaldi(kaldi):
     write_ark("in.ark", {"u": reals(9, 4)})
     Path("htk").mkdir()

@@ -148,6 +148,7 @@ def test_bad_destinations():
     for path, options in (
         ("fifo", {}),
         ("a.gz", {}),
+        ("a.h5", {}),
         ("ark:-", {}),
         ("out/", {}),
         ("absent/a.ark", {}),
@@ -183,6 +184,7 @@ def test_old_views_links_and_permissions_survive():
 
 
 @pytest.mark.parametrize("locks", [True, False])
+@pytest.mark.filterwarnings("ignore::mmfeat.MmfeatWarning")
 def test_two_writers_never_mix(monkeypatch, locks):
     if not locks:
         monkeypatch.setattr("fcntl.flock", lambda *_: None)
@@ -252,6 +254,29 @@ def test_resume_from_any_byte(path, options, values):
                 if key not in out:
                     out[key] = value
         assert Path(path).read_bytes() == whole and list(mmfeat.open(path)) == list(values), cut
+
+
+@pytest.mark.parametrize(("path", "options"), [("a.ark", {}), ("a.npz", {}), ("out/", {"format": "npy"})])
+def test_no_finished_or_unfinished_work_is_lost(path, options):
+    write(path, {"a": reals(2)}, resume=True, **options)
+    with mmfeat.Writer(path, resume=True, **options) as out:
+        assert list(out) == ["a"]
+        out["b"] = reals(3)
+    assert list(mmfeat.open(path)) == ["a", "b"]
+    out = mmfeat.Writer(path, **options)
+    out["c"] = reals(2)
+    out.abort()
+    with pytest.warns(mmfeat.MmfeatWarning, match="resume=True"), mmfeat.Writer(path, **options) as out:
+        assert os.path.exists(path.rstrip("/") + ".old.partial")
+        out["a"] = reals(4)
+    assert not list(Path().glob("*.partial"))
+
+
+def test_resume_drops_a_record_that_runs_into_zeros():
+    b.write_ark("a.ark.partial", {"a": reals(9), "b": reals(9)})
+    Path("a.ark.partial").write_bytes(Path("a.ark.partial").read_bytes()[:-9] + bytes(99))
+    with mmfeat.Writer("a.ark", resume=True) as out:
+        assert list(out) == ["a"]
 
 
 def test_resume_after_a_kill_and_not_past_damage():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 import sys
 import warnings
@@ -11,23 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import Error, printable
-from .arguments import make_parser
-
-# The library's messages name Python's options; here they are flags.
-_OPTION = re.compile(
-    r"(?<=[ (])(salvage|renamed|allow_pipes|overwrite|duplicates|format|keys|root|raw|column|scp|compress|text|"
-    r"suffix|by|split)=(True|'[^']*'|\(dtype, width\))?"
-)
-
-
-def _as_flag(found: re.Match[str]) -> str:
-    name, value = {"keys": "key-by"}.get(found[1], found[1]), found[2] or ""
-    value = {"True": "", "(dtype, width)": "DTYPE,WIDTH"}.get(value, value)
-    return f"--{name.replace('_', '-')} {value}".rstrip()
+from .arguments import parse_arguments
+from .common import with_flags
 
 
 def _say(level: str, message: object) -> None:
-    print(f"mmfeat: {level}: {_OPTION.sub(_as_flag, printable(str(message)))}", file=sys.stderr)
+    print(f"mmfeat: {level}: {with_flags(printable(str(message)))}", file=sys.stderr)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -35,7 +23,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+    args = parse_arguments(sys.argv[1:] if argv is None else argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
@@ -79,7 +79,7 @@ def _add_encoding(add: Callable[..., Any]) -> None:
     add("--keys", metavar="FILE", help="only the keys that start this file's lines")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="mmfeat",
         description="Random access to Kaldi archives and other feature files, where they lie.",
@@ -120,7 +120,13 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = command(looking.show, "corpus.ark utt_001 --rows 0:10", "feats.scp utt_001 --plot utt.png")
     add("key", metavar="KEY")
-    add("--rows", type=_range, default=slice(None), metavar="START:STOP", help="as a Python slice")
+    add(
+        "--rows",
+        type=_range,
+        default=slice(None),
+        metavar="START:STOP",
+        help="as a Python slice; --rows=-5: for the last five",
+    )
     add("--plot", metavar="PNG", help="draw features as a heat map, or a wave as a curve")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -179,4 +185,6 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = command(corpus.verify, "feats.scp", "'exp/*.ark' --jobs 8 --json", files="+", workers=True)
     add("--json", action="store_true", help="print a JSON object a problem")
-    return parser
+    if argv and argv[0] in commands.choices:  # So that keys may follow options.
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,24 @@ from ..reading.opening import as_store
 from ..reading.store import Store
 
 _OPTIONS = ("format", "column", "root", "renamed", "index_dir", "salvage", "duplicates", "allow_pipes", "io")
+
+# The library's messages name Python's options; here they are flags.
+_OPTION = re.compile(
+    r"(?<=[ (])(salvage|renamed|allow_pipes|overwrite|duplicates|format|keys|root|raw|column|scp|compress|text|"
+    r"suffix|by|split)=(True|'[^']*'|\(dtype, width\))?"
+)
+
+
+def _as_flag(found: re.Match[str]) -> str:
+    name, value = {"keys": "key-by"}.get(found[1], found[1]), found[2] or ""
+    value = {"True": "", "(dtype, width)": "DTYPE,WIDTH"}.get(value, value)
+    return f"--{name.replace('_', '-')} {value}".rstrip()
+
+
+def with_flags(message: str) -> str:
+    return re.sub(
+        r"(use|read it with) mmfeat.stream", "save it to a file first", _OPTION.sub(_as_flag, message)
+    )
 
 
 def open_options(args: Namespace, column: str | None = None) -> dict[str, Any]:
@@ -52,6 +71,10 @@ def workers(args: Namespace) -> Iterator[Any]:
     if args.scheduler:
         distributed = require("distributed", "dask")
         try:
+            comm = distributed.comm  # A bad address makes the client wait a minute before it fails.
+            comm.registry.get_backend(comm.parse_address(args.scheduler)[0]).get_address_host(
+                args.scheduler.rpartition("/")[2]
+            )
             client = distributed.Client(args.scheduler, set_as_default=False)
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot reach a Dask scheduler at {args.scheduler!r}: {error}") from None

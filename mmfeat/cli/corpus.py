@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -13,9 +14,22 @@ import numpy as np
 import mmfeat
 
 from .. import parallel
+from ..atomic import replacing
 from ..errors import UsageError, printable
+from ..formats.kaldi import records
+from ..formats.lists import NoSuchColumn
 from ..reading.store import Store
-from .common import as_json, listed_keys, open_options, open_store, open_table, workers, write_lines
+from ..writing.destinations import Destination, destination, refuse_existing
+from .common import (
+    as_json,
+    listed_keys,
+    open_options,
+    open_store,
+    open_table,
+    with_flags,
+    workers,
+    write_lines,
+)
 
 # Where speech synthesis recipes expect each column's normalised files.
 _TTS_LAYOUT = {"inputs": ("label", ".lab"), "labels": ("cmp", ".cmp")}
@@ -41,17 +55,22 @@ def index(args: Namespace) -> None:
             print(printable(f"{file}: {count:,} records"), file=sys.stderr)
 
 
+def _is_list(args: Namespace) -> bool:
+    """Whether the input is a .lst list, with no one column chosen."""
+    return (
+        not args.column
+        and len(args.files) == 1
+        and (args.format == "lst" or args.files[0].lower().endswith(".lst"))
+    )
+
+
 def _columns(args: Namespace) -> dict[str | None, Store]:
-    """The input's store; or for a .lst list with no --column, one for each column."""
-    if (
-        args.column
-        or len(args.files) > 1
-        or not (args.format == "lst" or args.files[0].lower().endswith(".lst"))
-    ):
+    """The input's store, or one for each column that a list has."""
+    if not _is_list(args):
         return {args.column: open_store(args)}
-    raws = {column: raw for column in _TTS_LAYOUT if (raw := open_options(args, column)["raw"])}
-    options = {name: value for name, value in open_options(args).items() if name not in ("raw", "column")}
-    stores: Any = mmfeat.open_joined(args.files[0], raw=raws, **options).stores
+    stores: dict[str | None, Store] = {"inputs": open_store(args, "inputs")}
+    with contextlib.suppress(NoSuchColumn):
+        stores["labels"] = open_store(args, "labels")
     return stores
 
 
@@ -61,7 +80,7 @@ def _normalized(args: Namespace, store: Store, column: str | None) -> Store:
     is_tts = table.header["formats"] == ["npz"]
     if is_tts:
         saved = mmfeat.Stats.from_tts(saved, column or "inputs")
-    elif not args.by and table.header["stem"] is not None:
+    elif table.header["stem"] is not None:
         saved = saved[saved.key_at(0)]
     by = open_table(args, args.by, format="token") if args.by else None
     return store.normalized(saved, variance=is_tts if args.variance is None else args.variance, by=by)
@@ -106,41 +125,43 @@ def convert(args: Namespace) -> None:
             )
 
 
-def _save_stats(args: Namespace, results: dict[str | None, Any]) -> None:
-    from ..kaldiio import save_mat
-
-    if args.output.lower().endswith(".npz"):
-        with mmfeat.Writer(args.output, index_dir=args.index_dir) as out:
-            for column, result in results.items():
-                for name, array in result.to_tts(column or "inputs").items():
-                    out[name] = array
+def _save_stats(args: Namespace, to: Destination, results: dict[str | None, Any]) -> None:
+    if to.format == "ark" and not args.by:
+        (result,) = results.values()
+        with replacing(os.path.realpath(to.path)) as file:
+            file.writelines(records.encode(result.to_cmvn(), {}, as_text=to.text)[1])
         return
-    (result,) = results.values()
-    if not args.by:
-        from pathlib import Path
+    with mmfeat.Writer(to.path, scp=to.scp, text=to.text, format=to.format, index_dir=args.index_dir) as out:
+        for column, result in results.items():
+            arrays = (
+                {name: result[name].to_cmvn() for name in sorted(result)}
+                if args.by
+                else result.to_tts(column or "inputs")
+            )
+            for name, array in arrays.items():
+                out[name] = array
 
-        save_mat(Path(args.output), result.to_cmvn())
-        return
-    with mmfeat.Writer(args.output, scp=args.scp, index_dir=args.index_dir) as out:
-        for speaker in sorted(result):
-            out[speaker] = result[speaker].to_cmvn()
+
+def _stats_destination(args: Namespace, columns: int) -> Destination | None:
+    to = destination(args.output, args.scp) if args.output else None
+    if (to.scp if to else args.scp) and not (to and args.by):
+        raise UsageError("an scp goes with --by and -o")
+    fits = (
+        to
+        and not to.is_folder
+        and (not args.by if to.format == "npz" else (to.format, columns) == ("ark", 1))
+    )
+    if to and not fits:
+        raise UsageError(f"{to.path}: write an .npz (without --by), or Kaldi's form (of one --column)")
+    if to and not args.overwrite:
+        refuse_existing([to.path, to.scp])
+    return to
 
 
 def stats(args: Namespace) -> None:
     """Compute each column's mean and deviation, globally or for each speaker."""
     stores = _columns(args)
-    as_npz = (args.output or "").lower().endswith(".npz")
-    if (
-        (as_npz and args.by)
-        or (args.output and not as_npz and len(stores) > 1)
-        or (args.scp and not (args.by and args.output))
-    ):
-        raise UsageError(
-            "an .npz takes a list's columns but not --by; other outputs take one --column; --scp needs --by and -o"
-        )
-    for path in filter(None, (args.output, args.scp)):
-        if os.path.exists(path) and not args.overwrite:
-            raise UsageError(f"{path}: it exists already; pass --overwrite to replace it")
+    to = _stats_destination(args, len(stores))
     pins: dict[str | None, list[int]] = {column: [] for column in stores}
     for column, number in args.pin:
         if column is not None and column not in pins:
@@ -155,8 +176,8 @@ def stats(args: Namespace) -> None:
             else:
                 grouped = mmfeat.stats(store, by=by, executor=executor)
                 results[column] = {speaker: each.pinned(pins[column]) for speaker, each in grouped.items()}
-    if args.output:
-        _save_stats(args, results)
+    if to:
+        _save_stats(args, to, results)
     if args.json or not args.output:
         for column, result in results.items():
             for speaker, each in result.items() if by is not None else [(None, result)]:
@@ -175,7 +196,12 @@ def _print_stats(labels: dict[str, Any], result: Any, json: bool) -> None:
 def verify(args: Namespace) -> int:
     """Read everything and report every problem; exit with 1 if there is one."""
     with workers(args) as executor:
-        problems = mmfeat.verify(args.files, executor=executor, **open_options(args))
+        columns = _columns(args) if _is_list(args) else [args.column]
+        problems = [
+            problem._replace(message=with_flags(problem.message))
+            for column in columns
+            for problem in mmfeat.verify(args.files, executor=executor, **open_options(args, column))
+        ]
     write_lines([as_json(problem._asdict()) if args.json else str(problem) for problem in problems])
     if sys.stderr.isatty():
         print(f"{len(problems)} problems" if problems else "no problems", file=sys.stderr)

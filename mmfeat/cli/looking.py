@@ -32,15 +32,13 @@ def _seconds(store: Store, frame_shift: float) -> float | None:
     """Audio has its rate; features have the frame shift; for anything else time means nothing."""
     described = store._describe()
     codecs, lengths = described.codecs, store.lengths
-    is_audio = np.array([isinstance(codec, audio.Wave | audio.Encoded) for codec in codecs])[
-        described.entries["codec"]
-    ]
+    timed = np.array([audio.is_audio(codec) for codec in codecs])[described.entries["codec"]]
     framed = [bool(codec) and (codec.ndim == 2 or codec.name.endswith("ints")) for codec in codecs]
-    is_framed = np.array(framed)[described.entries["codec"]] & ~is_audio
-    if not (is_audio | is_framed).any():
+    is_framed = np.array(framed)[described.entries["codec"]] & ~timed
+    if not (timed | is_framed).any():
         return None
-    rates = [store.info(store.key_at(at)).meta["rate"] for at in np.flatnonzero(is_audio).tolist()]
-    return float(lengths[is_framed].sum() * frame_shift + (lengths[is_audio] / np.maximum(rates, 1)).sum())
+    rates = [store.info(store.key_at(at)).meta["rate"] for at in np.flatnonzero(timed).tolist()]
+    return float(lengths[is_framed].sum() * frame_shift + (lengths[timed] / np.maximum(rates, 1)).sum())
 
 
 def _summary(store: Store, frame_shift: float) -> dict[str, Any]:
@@ -176,7 +174,7 @@ def show(args: Namespace) -> None:
 
 def cat(args: Namespace) -> None:
     """Write records to standard output as a Kaldi archive."""
-    from ..writing.copying import archive_record
+    from ..writing.copying import StoredRun, archive_records
     from ..writing.sinks import archive_key
 
     if args.text and args.compress:
@@ -188,8 +186,8 @@ def cat(args: Namespace) -> None:
         store = store.subset(keys)
     if sys.stdout.isatty() and not args.text:
         raise UsageError("an archive is binary; send it to a pipe or a file, or add --text")
-    for key, place in store._places():
-        pieces = archive_key(key), b" ", *archive_record(place, args.compress, args.text)[1]
+    for item in archive_records(store, args.compress, args.text):
+        pieces = [item.data] if isinstance(item, StoredRun) else [archive_key(item[0]), b" ", *item[2]]
         if args.text and sys.stdout.isatty():
             write_lines(b"".join(pieces).decode("utf-8", "surrogateescape").splitlines())
         else:

@@ -13,6 +13,8 @@ from ..sources.base import Source
 from .codec import Codec, Record
 
 MAX_KEY = 4096
+KEY = rb"[!-~\x80-\xfe]{1,%d}" % MAX_KEY
+"""The keys that a Kaldi table can have."""
 
 ROW = np.dtype(
     [
@@ -96,11 +98,12 @@ class Listing:
 
     def absorb(self, other: Listing, file: int, rename: Callable[[bytes], bytes] | None = None) -> None:
         """Take over the rows of another listing, whose files are numbered from `file` here."""
-        codecs = [None, *other.codecs]
+        codecs, numbers = [None, *other.codecs], [0, *map(self.number, other.codecs)]
         for rows, keys, hashes in other._chunks:
-            if other.codecs:
-                rows["codec"] = np.array([0, *map(self.number, other.codecs)])[rows["codec"]]
-            rows["file"] += file
+            if numbers != list(range(len(numbers))):
+                rows["codec"] = np.array(numbers)[rows["codec"]]
+            if file:
+                rows["file"] += file
             if rename is not None:
                 names = list(map(rename, keys.split(b"\0")[:-1]))
                 rows["key_nbytes"] = list(map(len, names))
@@ -121,17 +124,19 @@ class Listing:
         """The rows, the keys and the keys' checksums."""
         self._flush()
         rows, keys, hashes = zip(*self._chunks or [(np.empty(0, ROW), b"", checksums([]))], strict=True)
-        self._chunks = []
+        self._chunks, start = [], 0
+        for chunk, packed in zip(rows, keys, strict=True):
+            place_keys(chunk, start)
+            start += len(packed)
         # As bytes: NumPy would copy structured arrays field by field.
         table = np.concatenate([chunk.view(np.uint8) for chunk in rows]).view(ROW)
-        place_keys(table)
         return table, b"".join(keys), np.concatenate(hashes)
 
 
-def place_keys(rows: np.ndarray) -> None:
+def place_keys(rows: np.ndarray, start: int = 0) -> None:
     """Set each row's `key_start` for keys packed in row order."""
     sizes = rows["key_nbytes"].astype(np.int64) + 1
-    rows["key_start"] = np.cumsum(sizes) - sizes
+    rows["key_start"] = np.cumsum(sizes) - sizes + start
 
 
 def single_record(source: Source, hints: Hints, listing: Listing, describe: Callable[[], Record]) -> None:

@@ -19,8 +19,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import FormatError, UsageError
 from ..sources.base import Source
-from .kaldi.archive import BOM, KEY
-from .listing import MAX_KEY, ROW, Listing, checksums
+from .kaldi.archive import BOM
+from .listing import KEY, MAX_KEY, ROW, Listing, checksums
 
 KEYLESS = -1
 """The offset of a line that names a whole file or a command."""

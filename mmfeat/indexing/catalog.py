@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import parallel
-from ..errors import CommandError, StaleIndexError, UsageError, warn
+from ..errors import CommandError, FormatError, StaleIndexError, UsageError, warn
 from ..formats.listing import Listing, checksums, decode_key
 from ..options import Options
-from ..sources.version import Version, confirm
+from ..sources.version import Version, changed, confirm
 from . import sidecar as sidecars
 from .inputs import IN_FOLDER, Inputs, one_file
 from .ordering import key_order
@@ -131,7 +131,10 @@ def _scan_from_sidecar(path: str, how: str | None, options: Options) -> Scan | N
         table.sidecar.check_all()
     except (OSError, DamagedSidecar):
         return None
-    if (file := table.file(0)).role != DATA:
+    # Whether a folder takes a text file is for the scan to say.
+    if (file := table.file(0)).role != DATA or (
+        how == IN_FOLDER and not any(codec.head for codec in table.codecs[1:])
+    ):
         return None
     listing, keys = Listing(), table.keys.tobytes()
     for codec in table.codecs[1:]:
@@ -258,3 +261,18 @@ class Index:
         if table.order is None:
             table = self.amend({}, {"order": key_order(table)})
         return table, table.order  # type: ignore[return-value]
+
+
+def own_index(path: str, version: Version, options: Options) -> Index:
+    """The index of a file that a list points into, with every record that can be read."""
+    lenient = options._replace(
+        format=options.kind, column=None, keys="record", salvage=True, duplicates="all"
+    )
+    index = Index(one_file(path), lenient._replace(renamed=False))
+    if (file := index.file(0)).role != DATA:
+        raise FormatError(
+            f"{path}: a list points into this file, which is itself a list and holds no records"
+        )
+    if not file.version.same_content(version):
+        raise changed(path)
+    return index

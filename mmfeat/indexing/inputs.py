@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import MissingFileError, UsageError, file_error
-from ..formats import by_suffix, split_name
 from ..options import Options, absolute
+from ..sources.version import open_file
 from ..specifiers import split_specifier
 
 SUFFIX = ".mmidx"
@@ -67,8 +67,15 @@ def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     for path, is_folder in listed:
         if is_folder:
             yield from _walk(path, (*above, real))
-        elif not path.lower().endswith(_NOTES):
+        elif not path.lower().removesuffix(".gz").endswith(_NOTES):
             yield path
+
+
+def _first_target(path: str) -> str:
+    """The name of the first file that a list points to. A list beside its data only repeats their keys."""
+    with open(open_file(path)[0], "rb") as file:
+        line = file.read(1 << 13).strip().partition(b"\n")[0].strip()
+    return os.fsdecode(re.split(rb"[/\s]", re.sub(rb"(:\d+)?(\[[^\[]*\])?\Z", b"", line))[-1])
 
 
 def _folder(folder: str, options: Options) -> Iterable[tuple[str, str | None]]:
@@ -76,12 +83,10 @@ def _folder(folder: str, options: Options) -> Iterable[tuple[str, str | None]]:
     if os.path.exists(features) and os.path.exists(os.path.join(folder, "utt2spk")):
         return [(features, None)]
     paths = list(_walk(folder))
-    data = [path for path in paths if not path.lower().endswith(_LISTS)]
-    # An scp beside its archive would only repeat the archive's keys.
-    if options.raw or any(
-        by_suffix(path) or split_name(path)[1] in (".mat", ".wav", ".flac") for path in data
-    ):
-        paths = data
+    if listings := [path for path in paths if path.lower().endswith(_LISTS)]:
+        names = set(map(os.path.basename, paths))
+        repeating = {path for path in listings if _first_target(path) in names}
+        paths = [path for path in paths if path not in repeating]
     if not paths:
         raise MissingFileError(f"{folder}: the folder holds no feature files")
     return [(path, IN_FOLDER) for path in paths]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -39,15 +40,20 @@ class Scan(NamedTuple):
 
 
 def open_content(
-    path: str, version: Version | None, options: Options, gzip: Checkpoints | None = None
+    path: str,
+    version: Version | None,
+    options: Options,
+    saved: Callable[[Version], Checkpoints | None] | None = None,
 ) -> Any:
-    """The file's version, and a source of its content: inflated if it is gzip."""
-    source = open_source(path, version, "pread" if gzip else options.io)
+    """A source of the file's content, inflated if it is gzip. `saved` gives checkpoints made earlier."""
+    source = open_source(path, version, options.io)
+    named_gzip = path.lower().endswith(".gz")
     # Among many raw files, some begin with any three given bytes.
-    may_be_gzip = options.raw is None or path.lower().endswith(".gz")
-    if gzip or (may_be_gzip and source.size > 2 and source.read(0, 3) == gzipped.MAGIC):
-        return source.version, GzipSource(PreadSource(path, source.version), gzip)
-    return source.version, source
+    if named_gzip or options.raw is None:
+        start = source.read(0, min(3, source.size))
+        if start == gzipped.MAGIC or (named_gzip and len(start) < 3):
+            return GzipSource(PreadSource(path, source.version), saved and saved(source.version))
+    return source
 
 
 def hints_for(path: str, options: Options) -> Hints:
@@ -108,8 +114,8 @@ def scan_source(source: Source, version: Version, how: str | None, options: Opti
 
 
 def scan_file(path: str, how: str | None, options: Options) -> Scan:
-    version, source = open_content(path, None, options)
-    scan = scan_source(source, version, how, options)
+    source = open_content(path, None, options)
+    scan = scan_source(source, source.version, how, options)
     source.refresh()
     return scan
 
@@ -162,9 +168,13 @@ def _duplicate_error(
 
 
 def _not_strays(files: list[File], skipped: Iterable[int]) -> list[int]:
-    """A skipped file with the suffix of the data around it is damaged data."""
-    taken = {formats.split_name(file.name)[1] for file in files if file.role != SKIPPED} if skipped else set()
-    return [n for n in skipped if not taken or formats.split_name(files[n].name)[1] in taken - {"", ".txt"}]
+    """A skipped file that is named like the data around it, as feats.2 is like feats.1, is damaged data."""
+
+    def suffix(file: File) -> str:
+        return re.sub(r"\d+", "0", formats.split_name(file.name)[1])
+
+    taken = {suffix(file) for file in files if file.role != SKIPPED} if skipped else set()
+    return [number for number in skipped if not taken or suffix(files[number]) in taken - {"", ".txt"}]
 
 
 def merge(inputs: Inputs, scans: Iterable[Scan], options: Options) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -80,7 +80,7 @@ def hash_slots(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def slot_shift(count: int) -> int:
-    return 32 - min(32, (2 * count).bit_length())
+    return 32 - min(32, (3 * count).bit_length())
 
 
 def keep_rows(rows: np.ndarray, keys: bytes, keep: np.ndarray) -> tuple[np.ndarray, bytes]:

@@ -5,22 +5,50 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .. import formats, parallel
-from ..errors import MissingFileError, UsageError, warn
-from ..indexing.table import COMMAND
+from ..atomic import scratch_name
+from ..errors import UsageError, warn
+from ..indexing import sidecar
+from ..indexing.inputs import SUFFIX
 from ..options import Path
 from ..progress import Progress
 from ..reading.opening import as_store
 from ..reading.store import Store
-from ..writing.copying import archive_record, array_of
-from ..writing.writer import Writer, check_scp, destination, format_for, is_folder
+from ..writing.copying import StoredRun, archive_record, archive_records, array_of
+from ..writing.destinations import WRITABLE, Destination, check_scp, destination, refuse_existing
+from ..writing.writer import Writer
 from .indexing import export_scp
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+
+def _copy_to_archive(store: Store, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
+    for item in archive_records(store, compress, writer.text, dtype):
+        if isinstance(item, StoredRun):
+            writer.write_run(item)
+        else:
+            writer.write_encoded(*item)
+        yield len(writer)
+
+
+def _copy_arrays(store: Store, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
+    lost: set[str] = set()
+    for key, place in store._places():
+        if writer.format == "ark":
+            writer.write_encoded(key, *archive_record(place, compress, writer.text, dtype))
+        else:
+            meta = place.meta()
+            kept = {name: meta.pop(name) for name in writer.meta_names if name in meta}
+            lost |= meta.keys() & {"rate", "rates"}
+            writer.write(key, array_of(place, dtype), **kept)
+        yield len(writer)
+    if lost:
+        warn(f"{writer.path}: the {writer.format} format has no place for the records' {min(lost)}")
 
 
 def _write_part(settings: dict[str, Any], dtype: Any, task: tuple[Store, str]) -> None:
@@ -29,56 +57,63 @@ def _write_part(settings: dict[str, Any], dtype: Any, task: tuple[Store, str]) -
     settings = settings | {"compress": compress or None}
     writer = Writer(path, **settings)
     try:
-        lost: set[str] = set()
+        copy = _copy_to_archive if writer.format == "ark" and not writer.is_folder else _copy_arrays
         with Progress(os.path.basename(path), len(store), " records") as progress:
-            for key, place in store._places():
-                if writer.format == "ark":
-                    writer.write_encoded(key, *archive_record(place, compress, writer.text, dtype))
-                else:
-                    meta = place.meta()
-                    kept = {name: meta.pop(name) for name in writer.meta_names if name in meta}
-                    lost |= meta.keys() & {"rate", "rates"}
-                    writer.write(key, array_of(place, dtype), **kept)
-                progress.advance()
-        if lost:
-            warn(f"{path}: the {writer.format} format has no place for the records' {min(lost)}")
+            for done in copy(store, writer, compress, dtype):
+                progress.reach(done)
         writer.close()
     finally:
         writer.abort(keep=False)
 
 
-def _part_paths(path: str, split: int | None) -> list[str]:
-    if split is None:
-        return [path]
-    if not isinstance(split, int) or split < 1 or is_folder(path):
-        raise UsageError(f"split={split!r} must be a positive number of files, and cannot go with a folder")
-    stem, suffix = os.path.splitext(path)
-    return [f"{stem}.{number}{suffix}" for number in range(1, split + 1)]
-
-
-def _check_keys_survive(store: Store, path: str, name: str, split: int | None) -> None:
-    if name in ("ark", "npz") or is_folder(path) or (len(store) == 1 and not split):
+def _check_keys_survive(store: Store, to: Destination, split: int | None) -> None:
+    if to.format in ("ark", "npz") or to.is_folder or (len(store) == 1 and not split):
         return
-    stem = formats.split_name(path)[0]
-    numbered = name == "filetensor" and not split
+    numbered = to.format == "filetensor" and not split
     if not (numbered and all(key.rpartition("/")[2] == str(i) for i, key in enumerate(store))):
         raise UsageError(
-            f"{path}: a {name} file stores no keys, so those of {len(store)} records would be lost; "
-            f"write a folder, such as {stem}/, in the {name} format"
+            f"{to.path}: a {to.format} file stores no keys, so those of {len(store)} records would be lost; "
+            f"write a folder, such as {formats.split_name(to.path)[0]}/, in the {to.format} format"
         )
 
 
-def _check_not_sources(store: Store, paths: list[str]) -> None:
-    """One part must not replace a file that another has yet to read."""
-    reader, written = store._reader, set(map(os.path.realpath, paths))
-    for number in range(len(reader.index.table.files)):
-        with contextlib.suppress(MissingFileError):
-            file = reader.index.file(number)
-            if (
-                file.role != COMMAND
-                and (path := os.path.realpath(reader.archives.path(number, file))) in written
-            ):
-                raise UsageError(f"{path}: a split conversion cannot replace its own source; write elsewhere")
+def _check_nothing_stale(store: Store, folder: str, suffix: str) -> None:
+    """Files of an earlier conversion must not pass for part of this one."""
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        if name.endswith(suffix) and name.removesuffix(suffix) not in store:
+            raise UsageError(
+                f"{folder}: {name} would be left among the new files; remove it, or write elsewhere"
+            )
+
+
+def _write_split(
+    store: Store,
+    paths: list[str],
+    scp: str | None,
+    write: Any,
+    executor: Executor | None,
+    index_dir: str | None,
+) -> None:
+    """Old parts, which may be the source, stay until every new one is whole."""
+    finals = list(map(os.path.realpath, paths))
+    staged = list(map(scratch_name, finals)) if any(map(os.path.exists, finals)) else finals
+    tasks = [(store.shard(i, len(paths)), path) for i, path in enumerate(staged)]
+    try:
+        list(parallel.run(write, tasks, executor, "converting"))
+        if scp and os.path.exists(scp):
+            os.unlink(os.path.realpath(scp))
+        for old, new in zip(staged, finals, strict=True):
+            if old != new and os.path.exists(new):
+                shutil.copymode(new, old)
+            os.replace(old, new)
+    finally:
+        for path in staged if staged != finals else ():
+            for leftover in path, *sidecar.places(path + SUFFIX, index_dir):
+                with contextlib.suppress(OSError):
+                    os.unlink(leftover)
+    parts = [as_store(path, {"index_dir": index_dir}) for path in paths]
+    if scp is not None:
+        export_scp(parts, scp, sort=True)
 
 
 def convert(
@@ -122,39 +157,25 @@ def convert(
     """
     store = as_store(source, {})
     store = store if keys is None else store.subset(keys)
-    path, scp, text = destination(path, scp, text)
-    name = format_for(path, format, raw)
-    _check_keys_survive(store, path, name, split)
-    paths = _part_paths(path, split)
-    existing = [
-        each
-        for each in (*paths, scp)
-        if each and os.path.exists(each) and (not is_folder(each) or os.listdir(each))
-    ]
-    if existing and not overwrite:
-        raise UsageError(f"{existing[0]}: it exists already; pass overwrite=True to replace it")
+    to = destination(path, scp, text, format, raw)
+    _check_keys_survive(store, to, split)
+    if split is not None and (not isinstance(split, int) or split < 1 or to.is_folder):
+        raise UsageError(f"split={split!r} must be a positive number of files, and cannot go with a folder")
+    stem, ending = os.path.splitext(to.path)
+    paths = [f"{stem}.{number}{ending}" for number in range(1, split + 1)] if split else [to.path]
+    if not overwrite:
+        refuse_existing([*paths, to.scp])
+    if to.is_folder:
+        _check_nothing_stale(store, to.path, suffix or WRITABLE[to.format].suffix)
     index_dir = store._reader.index.options.index_dir
-    settings = {
-        "compress": compress,
-        "text": text,
-        "format": name,
-        "raw": raw,
-        "suffix": suffix,
-        "index_dir": index_dir,
-    }
+    settings = {"compress": compress, "text": to.text, "format": to.format, "raw": raw, "suffix": suffix}
+    settings["index_dir"] = index_dir
     if split is None:
-        _write_part(settings | {"scp": scp}, dtype, (store, path))
+        _write_part(settings | {"scp": to.scp}, dtype, (store, to.path))
         return paths
-    if scp is not None:
-        if name != "ark":
-            raise UsageError(f"{path}: scp= is for Kaldi archives")
-        check_scp(scp, paths)
-    if existing:
-        _check_not_sources(store, existing)
-    if scp and scp in existing:
-        os.unlink(scp)  # It is wrong as soon as the first part is replaced.
-    tasks = [(store.shard(i, split), os.path.abspath(part)) for i, part in enumerate(paths)]
-    list(parallel.run(functools.partial(_write_part, settings, dtype), tasks, executor, "converting"))
-    if scp is not None:
-        export_scp((as_store(part, {"index_dir": index_dir}) for part in paths), scp, sort=True)
+    if to.scp is not None:
+        if to.format != "ark":
+            raise UsageError(f"{to.path}: scp= is for Kaldi archives")
+        check_scp(to.scp, paths)
+    _write_split(store, paths, to.scp, functools.partial(_write_part, settings, dtype), executor, index_dir)
     return paths

@@ -16,6 +16,7 @@ from ..indexing.table import DATA
 from ..options import Path, make_options
 from ..reading.opening import open_with
 from ..reading.store import Store
+from ..writing.destinations import check_scp
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -70,8 +71,6 @@ def _scp_lines(store: Store) -> Iterator[bytes]:
 
 
 def export_scp(stores: Iterable[Store], scp: str, *, sort: bool = False) -> None:
-    from ..writing.writer import check_scp
-
     stores = list(stores)
     inputs = [store._reader.index.inputs for store in stores]
     check_scp(scp, (each.path(number) for each in inputs for number in range(len(each.names))))

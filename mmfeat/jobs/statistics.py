@@ -11,16 +11,15 @@ import numpy as np
 
 from .. import parallel
 from ..errors import FormatError, MissingKeyError, UsageError
+from ..formats.kaldi.audio import is_audio
 from ..moments import GroupedStats, Stats
 from ..options import Path
 from ..reading.opening import as_store
 from ..reading.store import Store
-from .shards import shards_of
+from .shards import PIECE_BYTES, pieces_of, shards_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-_PIECE_BYTES = 1 << 24
 
 
 class _Sums:
@@ -38,34 +37,33 @@ class _Sums:
         )
 
 
+def _vectors_at_once(chunk: Store) -> np.ndarray | None:
+    first = chunk._place(chunk.key_at(0))
+    codec = first.codec
+    if codec.ndim != 1 or not codec.is_array or is_audio(codec) or len(chunk) * first.nbytes > PIECE_BYTES:
+        return None
+    same_size = (chunk.lengths == first.height).all()
+    return chunk._batch_rows(chunk._selection.array(), None, None, 0, None, None)[0] if same_size else None
+
+
 def _pieces(store: Store, together: bool) -> Iterator[tuple[str, np.ndarray]]:
     """Each record's rows, a bounded number at a time. A vector is one row, and may come with others."""
     for rows in store._selection.chunks():
         chunk = store._with_rows(rows)
-        first = chunk._place(chunk.key_at(0))
-        if (
-            together
-            and first.codec.ndim == 1
-            and first.codec.is_array
-            and len(rows) * first.nbytes < _PIECE_BYTES
-        ):
-            if (chunk.lengths == first.height).all():
-                yield (
-                    chunk.key_at(0),
-                    chunk._batch_rows(chunk._selection.array(), None, None, 0, None, None)[0],
-                )
-                continue
+        if together and (vectors := _vectors_at_once(chunk)) is not None:
+            yield chunk.key_at(0), vectors
+            continue
         for key, place in chunk._places():
-            if not (place.codec.is_array and place.codec.ndim) or place.dtype.kind not in "biuf":
-                raise UsageError(f"{key!r} is a {place.codec.name} record, which has no columns of numbers")
-            step = max(
-                1,
-                place.height * _PIECE_BYTES // place.nbytes
-                if place.codec.ndim > 1 and place.nbytes
-                else place.height,
-            )
-            for start in range(0, place.height, step):
-                yield key, np.asarray(place.values(start, min(place.height, start + step)))
+            codec = place.codec
+            if not (codec.is_array and codec.ndim) or place.dtype.kind not in "biuf":
+                raise UsageError(f"{key!r} is a {codec.name} record, which has no columns of numbers")
+            if codec.ndim == 1:
+                yield (
+                    key,
+                    np.asarray(place.whole())[:, None] if is_audio(codec) else np.asarray(place.whole()),
+                )
+            else:
+                yield from ((key, np.asarray(piece)) for piece in pieces_of(place))
 
 
 def _of_shard(by: Mapping[str, Any] | None, store: Store) -> dict[Any, tuple[str, Stats]]:

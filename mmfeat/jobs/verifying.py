@@ -19,12 +19,11 @@ from ..indexing.table import Table
 from ..options import Options, make_options
 from ..reading.reader import Reader
 from ..reading.store import Store
-from .shards import shards_of
+from .shards import pieces_of, shards_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-_PIECE_BYTES = 1 << 24
 _KEYS_NAMED = 5
 _ANY_WIDTH = ("wave", "AUDIO", "flac", "posterior", "text-posterior", "filetensor")
 
@@ -63,11 +62,7 @@ def _of_shard(store: Store) -> tuple[list[Problem], dict[int, tuple[int, list[st
                 table = reader.index.whole()
                 place = reader.place(table, int(row), table.entry(int(row)))
                 codec, height = place.codec, place.height
-                step = max(
-                    1, height * _PIECE_BYTES // place.nbytes if codec.is_view and place.nbytes else height
-                )
-                pieces = (place.values(at, min(height, at + step)) for at in range(0, height, step))
-                if not all(map(_is_finite, pieces)):
+                if not all(map(_is_finite, pieces_of(place))):
                     problems.append(
                         Problem("nonfinite", key, f"{place.source.path}: {key!r} holds NaN or infinity")
                     )

@@ -17,7 +17,7 @@ from ..reading.locations import place_at
 from ..reading.opening import open_with
 from ..reading.place import owned
 from ..reading.store import Store
-from ..reading.streaming import is_stream, records_of
+from ..reading.streaming import for_one_pass, is_stream, records_of
 from .files import check_endian, open_like_kaldi, parse_specifier
 
 # As extract-segments does, clip an end that is up to so many seconds late.
@@ -90,8 +90,9 @@ class _Table:
         return _Table, self._arguments
 
 
-def _open_table(fname: Any, separator: str | None, **given: Any) -> _Table:
+def _open_table(fname: Any, separator: str | None, in_order: bool = False, **given: Any) -> _Table:
     options = make_options(**given)
+    options = for_one_pass(options) if in_order else options
     if separator is not None or is_stream(fname):
         return _Table(_scp_text(fname, separator), options)
     path = os.fspath(fname)
@@ -193,7 +194,7 @@ def load_scp_sequential(
 ) -> Iterator[tuple[str, Any]]:
     """Yield `(key, value)` in the order of the scp, or of `segments`."""
     check_endian(endian)
-    return _loader(fname, separator, segments, **options).in_order()
+    return _loader(fname, separator, segments, in_order=True, **options).in_order()
 
 
 def load_wav_scp(
@@ -209,6 +210,10 @@ class ReadHelper:
         parsed = parse_specifier(wspecifier)
         if (parsed["ark"] and parsed["scp"]) or (segments is not None and not parsed["scp"]):
             raise UsageError(f"{wspecifier!r}: read either an ark or an scp, and segments only from an scp")
+        if parsed["scp"] and parsed["p"]:
+            raise UsageError(
+                f"{wspecifier!r}: 'p' would skip unreadable lines silently; mmfeat verify lists them"
+            )
         if parsed["scp"]:
             self._items = load_scp_sequential(parsed["scp"], segments=segments, **options)
         else:

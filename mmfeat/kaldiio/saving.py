@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import pathlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from ..formats.codec import Record
 from ..formats.kaldi import matrix, records
 from ..formats.listing import decode_key
 from ..formats.lists import location_of
+from ..writing.destinations import check_scp
 from ..writing.sinks import archive_key
 from .files import check_endian, open_like_kaldi, parse_specifier
 
@@ -39,7 +41,7 @@ def _encode(
     if method is not None and method not in matrix.METHODS:
         raise UsageError(f"cannot have compression_method={method!r}; Kaldi's methods are 1 to 7")
     record, pieces = records.encode(
-        value, {} if rate is None else {"rate": rate}, compress=method, as_text=text
+        value, {} if rate is None else {"rate": rate}, compress=None if text else method, as_text=text
     )
     if record.codec.name == "text-ints":  # In brackets, as kaldiio writes them and omniio needs them.
         pieces = [b" [ %s]\n" % pieces[0][:-1]]
@@ -55,12 +57,17 @@ def _is_plain_file(target: Any) -> bool:
     return os.path.isfile(target) or not os.path.exists(target)
 
 
-def _open(stack: contextlib.ExitStack, target: Any, append: bool) -> Any:
-    """A whole file is replaced by renaming, so that views of the old one stay valid."""
-    if append or not _is_plain_file(target):
-        return stack.enter_context(open_like_kaldi(target, "ab" if append else "wb"))
-    mode = os.stat(target).st_mode & 0o666 if os.path.exists(target) else 0o666
-    return stack.enter_context(replacing(os.path.realpath(target), mode))
+def _open(stack: contextlib.ExitStack, target: Any, how: str) -> Any:
+    """`how` is append, whole (named when complete) or growing. Views of a replaced file stay valid."""
+    if how == "append" or not _is_plain_file(target):
+        return stack.enter_context(open_like_kaldi(target, "ab" if how == "append" else "wb"))
+    path = os.path.realpath(target)
+    mode = os.stat(path).st_mode & 0o666 if os.path.exists(path) else 0o666
+    if how == "whole":
+        return stack.enter_context(replacing(path, mode))
+    with replacing(path, mode):
+        pass
+    return stack.enter_context(open_like_kaldi(pathlib.Path(path), "ab"))
 
 
 def _binary(file: Any) -> Any:
@@ -75,16 +82,18 @@ def _binary(file: Any) -> Any:
 class _Output:
     """An archive and perhaps its scp, whose lines are in the order of writing."""
 
-    def __init__(self, ark: Any, scp: Any, append: bool, flush: bool = False) -> None:
+    def __init__(self, ark: Any, scp: Any, how: str, flush: bool = False) -> None:
         self._flush = flush
         name = ark if isinstance(ark, str | os.PathLike) else getattr(ark, "name", None)
         if scp is not None and (not _is_plain_file(name) or str(name).startswith("<")):
             raise UsageError("an scp can point only into an archive that is a file with a name")
+        if _is_plain_file(scp):
+            check_scp(os.fspath(scp), [str(name)])
         # Closed last to first: the old scp goes, then the archive takes its name, then the new scp.
         with contextlib.ExitStack() as stack:
-            self._scp = None if scp is None else _open(stack, scp, append)
-            self._ark = _binary(_open(stack, ark, append))
-            if not append and _is_plain_file(scp) and _is_plain_file(ark):
+            self._scp = None if scp is None else _open(stack, scp, how)
+            self._ark = _binary(_open(stack, ark, how))
+            if how == "whole" and _is_plain_file(scp) and _is_plain_file(ark):
                 stack.push(lambda failed, *_: self._retire(scp) if failed is None else None)
             if scp is not None:
                 self._location, self._offset = location_of(os.fspath(name)), self._ark.tell()  # type: ignore[arg-type]
@@ -126,7 +135,7 @@ def save_ark(
 ) -> None:
     """Write arrays, or `(rate, samples)` pairs, to an archive and its scp: paths or open files."""
     check_endian(endian)
-    output = _Output(ark, scp, append)
+    output = _Output(ark, scp, "append" if append else "whole")
     with output.stack:
         for key, value in array_dict.items():
             output.write(key, value, text, compression_method, write_function, write_kwargs)
@@ -140,12 +149,12 @@ def save_mat(fname: Any, array: Any, endian: str = "<", compression_method: int 
     except UsageError as error:
         raise UsageError(f"{fname}: the array {error}") from None
     with contextlib.ExitStack() as stack:
-        _binary(_open(stack, fname, False)).writelines(pieces)
+        _binary(_open(stack, fname, "whole")).writelines(pieces)
     return record.nbytes
 
 
 class WriteHelper:
-    """Writes to ``ark:...`` or ``ark,scp:...``. Files take their names on `close`."""
+    """Writes to ``ark:...`` or ``ark,scp:...``. As with kaldiio, the files grow under their own names."""
 
     def __init__(
         self,
@@ -158,8 +167,7 @@ class WriteHelper:
         if parsed["ark"] is None:
             raise UsageError(f"{wspecifier!r} names no archive; write ark:a.ark or ark,scp:a.ark,a.scp")
         self._how = parsed["t"], compression_method, write_function, write_kwargs
-        self._output: _Output | None = _Output(parsed["ark"], parsed["scp"], False, parsed["f"])
-        self._process = os.getpid()
+        self._output: _Output | None = _Output(parsed["ark"], parsed["scp"], "growing", parsed["f"])
 
     def __call__(self, key: str, array: Any) -> None:
         if self._output is None:
@@ -178,8 +186,3 @@ class WriteHelper:
 
     def close(self) -> None:
         self.__exit__(None, None, None)
-
-    def __del__(self) -> None:
-        # Programs written for kaldiio often never close.
-        if getattr(self, "_process", None) == os.getpid():
-            self.close()

@@ -5,22 +5,25 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
-from ..errors import MissingFileError
-from ..indexing.catalog import Index
+from ..errors import FormatError, MissingFileError
+from ..indexing.catalog import Index, own_index
 from ..indexing.scanning import open_content
 from ..indexing.table import COMMAND, DATA, TARGET, UNSEEN, File
-from ..options import absolute
+from ..options import Options, absolute
 from ..sources.base import Source
 from ..sources.files import open_source
+from ..sources.gzipped import Checkpoints, GzipSource
 from ..sources.pipes import run_command
 from ..sources.version import Version, changed, confirm, version_of
 
 MAX_OPEN = 16_384
 # Each holds its checkpoints in memory.
 _MAX_OPEN_GZIP = 512
+_SMALL_GZIP = 1 << 20
 
 
 def _tails(path: str) -> Iterator[str]:
@@ -31,6 +34,19 @@ def _tails(path: str) -> Iterator[str]:
 
 def _under(root: str, name: str) -> str | None:
     return next((path for tail in _tails(name) if os.path.isfile(path := os.path.join(root, tail))), None)
+
+
+def open_target(path: str, version: Version | None, options: Options) -> Any:
+    """Open a file that a list names. A large gzip file keeps its checkpoints in a sidecar of its own."""
+
+    def saved(version: Version) -> Checkpoints | None:
+        index = own_index(path, version, options) if version.size > _SMALL_GZIP else None
+        return None if index is None or index.damage() else index.file(0).gzip
+
+    source = open_content(path, version, options, saved)
+    if source.damage and not options.salvage:
+        raise FormatError(source.damage)
+    return source
 
 
 class Archives:
@@ -91,11 +107,11 @@ class Archives:
         if file.role == DATA and file.gzip is None:
             source = open_source(path, file.version, index.options.io)
         elif file.role == DATA:
-            _, source = open_content(path, file.version, index.options, file.gzip)
+            source = GzipSource(open_source(path, file.version, "pread"), file.gzip)  # type: ignore[arg-type]
         else:
-            version, source = open_content(path, self.version(number), index.options)
-            self._note(number, file, version)
-        self._gzip_opened += hasattr(source, "checkpoints")
+            source = target = open_target(path, self.version(number), index.options)
+            self._note(number, file, target.version)
+        self._gzip_opened += isinstance(source, GzipSource)
         if self._gzip_opened > _MAX_OPEN_GZIP:
             self._gzip_opened = 0
             self.sources.clear()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from time import monotonic
 from typing import Any
@@ -14,17 +13,22 @@ from ..errors import UsageError
 from ..formats.codec import Blocks, Codec
 from ..formats.kaldi import matrix
 from ..formats.listing import decode_key
-from ..sources.base import PAGE, ranges_of
+from ..sources.base import ranges_of
 from ..sources.files import came_from_disk
-from .place import Place, output
+from .place import SMALL_RECORD, Place, output
 from .reader import Described, Reader, batch_budget
 
 # Below this much output a thread costs more than it saves.
 _BYTES_PER_THREAD = 1 << 20
 
 
+# Several times quicker than the `any` method on a few values.
+_any = np.count_nonzero
+
+
 def _distinct(values: np.ndarray) -> list[int]:
-    return [int(values[0])] if (values == values[0]).all() else sorted(set(values.tolist()))
+    first = values.item(0)
+    return sorted(set(values.tolist())) if _any(values != first) else [first]
 
 
 class _Batch:
@@ -36,6 +40,8 @@ class _Batch:
         self.tops, self.heights, self.lefts, self.widths = described.extents()
         self.starts: Any = 0
         self.counts = self.heights
+        files = () if described.table.header["command"] else _distinct(self.entries["file"])
+        self.sources: dict[int, Any] = {number: reader.archives.open(number) for number in files}
         self.codecs = {number: described.codecs[number] for number in _distinct(self.entries["codec"])}
 
     def key(self, i: Any) -> str:
@@ -54,8 +60,8 @@ class _Batch:
         """The dimensions after the first, which all must share; None for scalars."""
         # Kaldi writes every empty matrix as 0 x 0, whatever its neighbours' width.
         model = self.heights.argmax()
-        codec = self.codecs[int(self.entries["codec"][model])]
-        odd = (self.widths != self.widths[model]) & (self.heights > 0)
+        codec = self.codecs[self.entries["codec"].item(model)]
+        odd = self.widths != self.widths[model]
         for number, other in self.codecs.items():
             if not other.is_array:
                 key = self.key((self.entries["codec"] == number).argmax())
@@ -63,14 +69,14 @@ class _Batch:
                     f"{key!r} is a {other.name} record, not an array, so it cannot be in a batch"
                 )
             if (other.ndim, other.inner) != (codec.ndim, codec.inner):
-                odd |= (self.entries["codec"] == number) & (self.heights > 0)
-        if odd.any():
+                odd |= self.entries["codec"] == number
+        if _any(odd) and _any(odd := odd & (self.heights > 0)):
             i = odd.argmax()
             raise UsageError(
                 f"{self.key(i)!r} has the shape {self.shape_of(i)} and {self.key(model)!r} has "
                 f"{self.shape_of(model)}; only the first dimension may differ in a batch"
             )
-        return self.shape_of(model)[1:] if codec.ndim else None
+        return codec.shape(0, self.widths.item(model))[1:] if codec.ndim else None
 
     def crop(self, starts: Any, frames: Any) -> None:
         if starts is not None:
@@ -90,12 +96,6 @@ class _Batch:
         if frames is not None:
             np.minimum(self.counts, frames, out=self.counts)
 
-    @functools.cached_property
-    def sources(self) -> dict[int, Any]:
-        if self.described.table.header["command"]:
-            return {}
-        return {number: self.reader.archives.open(number) for number in _distinct(self.entries["file"])}
-
     def announce(self, everywhere: bool) -> int:
         """Tell the kernel, in file order, of the bytes wanted from cold files. Gives how many."""
         ranges: dict[int, list[tuple[int, int]]] = {
@@ -112,7 +112,7 @@ class _Batch:
             if file in ranges:
                 spans = (
                     None
-                    if count == rows
+                    if count == rows or nbytes <= SMALL_RECORD
                     else self.codecs[number].spans(nbytes, rows, cols, start, start + count)
                 )
                 first, *rest = ranges_of(offset, spans) if spans else [(offset, offset + nbytes)]
@@ -128,10 +128,12 @@ class _Batch:
         entries, sources = self.entries, self.sources
         if not sources or not all(source.mapped for source in sources.values()):
             return None
-        maps = np.array([(source.ahead(0, 0)[0].address, source.size) for source in sources.values()])
-        bases, sizes = maps[np.searchsorted(list(sources), entries["file"])].T if len(maps) > 1 else maps[0]
+        maps = [(source.ahead(0, 0)[0].address, source.size) for source in sources.values()]
+        bases, sizes = (
+            np.array(maps)[np.searchsorted(list(sources), entries["file"])].T if maps[1:] else maps[0]
+        )
         offsets, nbytes, leads = entries["offset"], entries["nbytes"], entries["lead"]
-        if (offsets + nbytes > sizes).any():
+        if _any(offsets + nbytes > sizes):
             return None
         addresses = offsets + bases
         heads: Any = next(iter(self.codecs.values())).head
@@ -139,7 +141,7 @@ class _Batch:
             heads = np.array([codec.head if codec else 0 for codec in self.described.codecs])[
                 entries["codec"]
             ]
-        probes = self._probes(addresses) if nbytes.max() > 2 * PAGE else addresses[:0]
+        probes = self._probes(addresses) if nbytes.item(0) > SMALL_RECORD else addresses[:0]
         checked = addresses - leads, leads + np.int64(heads), entries["check"], probes
         began = monotonic()
         announced = self.announce(False)
@@ -172,7 +174,7 @@ class _Batch:
         if addresses is None:
             self.announce(False)
         else:
-            outs = out.__array_interface__["data"][0] + out.strides[0] * np.arange(len(out))
+            outs = out.ctypes.data + out.strides[0] * np.arange(len(out))
             sizes = entries["nbytes"], entries["rows"], entries["cols"]
             columns = addresses, *sizes, self.tops + self.starts, counts, self.lefts, outs
         width = out.shape[2] if out.ndim > 2 else 1
@@ -180,7 +182,7 @@ class _Batch:
         def decode_part(part: slice) -> None:
             for number, codec in self.codecs.items():
                 which: Any = part
-                if len(self.codecs) > 1 or not counts.all():
+                if len(self.codecs) > 1 or _any(counts) < len(counts):
                     which = part.start + np.flatnonzero(
                         (entries["codec"][part] == number) & (counts[part] > 0)
                     )
@@ -190,8 +192,8 @@ class _Batch:
                     starts = np.broadcast_to(self.starts, len(out))
                     for i in np.arange(len(out))[which].tolist():
                         self.place(i).fill(out[i, : counts[i]], int(starts[i]))
-            for i in (part.start + np.flatnonzero(counts[part] < out.shape[1])).tolist():
-                out[i, counts[i] :] = pad
+            for i in (counts[part] < out.shape[1]).nonzero()[0].tolist():
+                out[part.start + i, counts[part.start + i] :] = pad
 
         threads = min(len(out), out.nbytes // _BYTES_PER_THREAD)
         threads = min(threads, parallel.get_threads()) if threads > 1 else 1
@@ -200,6 +202,8 @@ class _Batch:
 
 
 def _pad_value(pad: Any, dtype: np.dtype) -> np.ndarray:
+    if type(pad) is int and not pad:
+        return np.zeros((), dtype)
     try:
         with np.errstate(all="raise"):
             value = np.array(pad, dtype)
@@ -229,7 +233,7 @@ def read_batch(
     batch.crop(starts, frames)
     if trailing is None and (frames is not None or starts is not None):
         raise UsageError(f"{batch.key(0)!r} is a scalar, so it cannot be cropped")
-    longest = int(batch.counts.max())
+    longest = batch.counts.item(batch.counts.argmax())
     if frames is None:  # A longer `out` is padded to its end, so one buffer serves every batch.
         frames = max(longest, out.shape[1]) if isinstance(out, np.ndarray) and out.ndim > 1 else longest
     shape = (len(rows),) if trailing is None else (len(rows), int(frames), *trailing)

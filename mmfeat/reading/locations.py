@@ -8,10 +8,10 @@ from typing import Any
 
 from ..errors import CommandError, Error, StaleIndexError, UsageError
 from ..formats.lists import split_range
-from ..indexing.scanning import open_content
 from ..options import absolute, make_options
 from ..sources.pipes import run_command
 from ..sources.version import changed
+from .archives import open_target
 from .place import Place
 from .pointers import SMALL_ARCHIVE, Follower
 
@@ -44,7 +44,7 @@ def _source(path: str, allow_pipes: bool | None) -> tuple[Any, Follower]:
     if len(_open) >= _MAX_OPEN:
         _open.clear()
     options = make_options()
-    known = _open[name] = open_content(absolute(name, "/"), None, options)[1], Follower(options, _JOINS_KEY)
+    known = _open[name] = open_target(absolute(name, "/"), None, options), Follower(options, _JOINS_KEY)
     return known
 
 

@@ -30,7 +30,7 @@ class Normalizer:
     def __init__(self, stats: Any, variance: bool, by: Mapping[str, str] | None) -> None:
         self._grouped = isinstance(stats, Mapping)
         if by is not None and not self._grouped:
-            raise UsageError("by= needs statistics for each speaker, and these are global")
+            raise UsageError("these statistics are global, so by= has nothing to choose from")
         self._stats: Any = stats if self._grouped else _as_stats(stats)
         self._variance = variance
         self._by = getattr(stats, "by", None) if by is None else by

@@ -13,18 +13,20 @@ from ..errors import Damage, Error, UsageError
 from ..formats.codec import Codec
 from ..formats.kaldi.matrix import Compressed
 from ..formats.listing import decode_key
-from ..sources.base import Buffer, Source, Spans
+from ..sources.base import PAGE, Buffer, Source, Spans
 from ..sources.maps import sliced
 
 # A view larger than this may only ever be sliced, so it is not fetched ahead.
 MAX_ANNOUNCED_VIEW = 4 << 20
+SMALL_RECORD = 2 * PAGE
+"""Up to this size a record is fetched whole, whatever is wanted of it."""
 _ALL = slice(None)
 
 
 def owned(value: Any) -> Any:
     """The value as the caller's own: a plain, writable array where it was a view."""
-    if isinstance(value, np.ndarray) and not (value.flags.writeable and value.dtype.isnative):
-        return np.array(value, value.dtype.newbyteorder("="), order="C")
+    if isinstance(value, np.ndarray) and not value.flags.writeable:
+        return np.array(value, None if value.dtype.isnative else value.dtype.newbyteorder("="), order="C")
     return value
 
 
@@ -94,7 +96,7 @@ class Place:
         self.top, self.height, self.left, self.width = clip(bounds, self.rows, self.cols)
 
     def spans(self, start: int, stop: int) -> Spans | None:
-        if stop - start == self.rows:
+        if stop - start == self.rows or self.nbytes <= SMALL_RECORD:
             return None
         return self.codec.spans(self.nbytes, self.rows, self.cols, self.top + start, self.top + stop)
 
@@ -174,6 +176,8 @@ def _narrow(index: Any, size: int, axis: int) -> tuple[int, int, Any] | None:
         if not chosen:
             return 0, 0, _ALL
         return min(start, chosen[-1]), max(start, chosen[-1]) + 1, slice(None, None, step)
+    if isinstance(index, np.ndarray) and not index.ndim:
+        index = index[()]
     if isinstance(index, int | np.integer) and not isinstance(index, bool):
         low = high = operator.index(index)
         start, rest = low % (size or 1), 0

@@ -12,13 +12,11 @@ from ..formats.codec import Record
 from ..formats.kaldi import records
 from ..formats.kaldi.kinds import Kinds, readings_of
 from ..formats.listing import decode_key
-from ..indexing.catalog import Index
-from ..indexing.inputs import one_file
+from ..indexing.catalog import Index, own_index
 from ..indexing.scanning import scan_source
-from ..indexing.table import DATA, UNSEEN
+from ..indexing.table import DATA, UNSEEN, Table
 from ..options import Options
 from ..sources.base import Source
-from ..sources.version import changed
 
 Found = tuple[int, Record, int, int]
 """A record's offset, description, check and lead."""
@@ -40,6 +38,12 @@ def _renames(key: bytes, stored: bytes) -> bool:
         if not any(len(joint) == 2 and joint.isdigit() for joint in (front, back)):
             return True
     return False
+
+
+def _names_another(key: bytes, table: Table) -> bool:
+    """Whether the start or the end of `key`, as in rec1-0001, is itself a key of the archive."""
+    cuts = [at for at, byte in enumerate(key) if byte in b"-_.:/#"]
+    return any(table.find(key[:at]) or table.find(key[at + 1 :]) for at in cuts)
 
 
 def _check_range(bounds: list[int], record: Record) -> None:
@@ -124,7 +128,7 @@ class Follower:
         record = records.parse_at(source, offset, self._kind)
         if type(record) is dict or self._kind:
             readings, kinds = readings_of(record), Kinds(self._kind)
-            if len(readings) > 1 and not self._kind and key:
+            if len(readings) > 1 and not self._kind and (key or self._options.renamed):
                 return self._from_own_index(source, key, offset, bounds)
             kinds.admit(readings)
             record = readings[kinds.choose(readings)]
@@ -141,30 +145,34 @@ class Follower:
     def _own_index(self, source: Any) -> Index:
         name = source.path, source.version.size, source.version.mtime_ns, source.version.digest
         if (index := self._own_indexes.get(name)) is None:
-            plain = {"raw": None, "column": None, "keys": "record", "salvage": True, "duplicates": "all"}
-            index = Index(one_file(source.path), self._options._replace(format=self._kind, **plain))  # type: ignore[arg-type]
-            if not index.file(0).version.same_content(source.version):
-                raise changed(source.path)
+            index = own_index(source.path, source.version, self._options)
             if len(self._own_indexes) >= _MAX_OWN_INDEXES:
                 self._own_indexes.clear()
             self._own_indexes[name] = index
         return index
 
-    def _from_own_index(self, source: Source, key: bytes, offset: int, bounds: list[int] | None) -> Found:
+    def _from_own_index(
+        self, source: Source, key: bytes | None, offset: int, bounds: list[int] | None
+    ) -> Found:
         """Ask the archive's own index which record lies at the offset, and whether this key may mean it."""
         index = self._own_index(source)
         own = index.whole()
-        elsewhere = own.find(key)
+        elsewhere = own.find(key) if key else None
         if elsewhere and elsewhere[1][1] == offset:
             stored = elsewhere[1]
         else:
             at = bisect.bisect_left(own.rows["offset"], offset)
             if at == len(own) and (damage := index.damage()):
-                raise FormatError(f"{damage[0]}; so {decode_key(key)!r} at byte {offset} cannot be read")
+                raise FormatError(f"{damage[0]}; so {_subject(key)} at byte {offset} cannot be read")
             if at == len(own) or (stored := own.entry(at))[1] != offset:
                 raise _stale(source, key, offset, "no record starts there")
             name = own.key_of(stored)
-            if name != key and (elsewhere or not ((bounds and max(bounds) >= 0) or _renames(key, name))):
+            is_part = bounds is not None and max(bounds) >= 0
+            if (
+                key
+                and name != key
+                and (elsewhere or not (_renames(key, name) or (is_part and not _names_another(key, own))))
+            ):
                 raise _stale(source, key, offset, f"the record there is {decode_key(name)!r}")
         return offset, Record(own.codecs[stored[6]], *stored[2:5]), stored[7], stored[8]
 
@@ -175,9 +183,13 @@ def _check_text_start(source: Source, offset: int, before: bytes) -> None:
         raise _stale(source, None, offset, "no record starts there")
 
 
+def _subject(key: bytes | None) -> str:
+    return repr(decode_key(key)) if key else "a record"
+
+
 def _stale(source: Source, key: bytes | None, offset: int, finding: str) -> StaleIndexError:
     return StaleIndexError(
-        f"{source.path}: {repr(decode_key(key)) if key else 'a record'} should be at byte {offset}, but "
+        f"{source.path}: {_subject(key)} should be at byte {offset}, but "
         f"{finding}; the archive was cut or rewritten, so make the scp again (mmfeat index ARCHIVE --scp OUT), "
         "or pass renamed=True if the scp renames keys on purpose"
     )

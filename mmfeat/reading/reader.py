@@ -163,7 +163,7 @@ class Reader:
         if table.header["inputs"] == len(table.files):
             return Described(table, rows, entries, table.codecs)
         if len(table.codecs) > 1 and not self._confirmed:
-            self.archives.confirm(np.unique(entries["file"]).tolist())
+            self.archives.confirm(set(entries["file"].tolist()))
             if table is not self.index.table:
                 return self.describe(rows)
         if table.header["resolved"]:

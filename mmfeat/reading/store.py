@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
@@ -240,7 +240,7 @@ class Store(Mapping[str, Any]):
         listed = keys if isinstance(keys, list | tuple) else list(keys)
         rows = self._reader.find_many(listed)
         held = rows >= 0 if self._subset is None else self._subset.holds(rows)
-        if not held.all():
+        if np.count_nonzero(held) < len(held):
             raise self._missing([listed[i] for i in np.flatnonzero(~held).tolist()])
         return rows
 

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from .. import formats
 from ..errors import Damage, FormatError, UsageError, file_error, warn
+from ..formats import lists
 from ..formats.codec import Record
 from ..formats.kaldi import archive
 from ..indexing.scanning import hints_for
@@ -63,10 +64,13 @@ class _Rest(io.RawIOBase):
         return data
 
 
+def for_one_pass(options: Options) -> Options:
+    """A pass in order has no need to choose between records of one key."""
+    return options._replace(duplicates="all") if options.duplicates == "error" else options
+
+
 def _from_store(source: Any, options: Options) -> Iterator[Streamed]:
-    # A pass in order has no need to choose between records of one key.
-    duplicates = "all" if options.duplicates == "error" else options.duplicates
-    return open_with(source, options._replace(duplicates=duplicates))._places()
+    return open_with(source, for_one_pass(options))._places()
 
 
 def _from_copy(source: PipeSource, name: str, options: Options) -> Iterator[Streamed]:
@@ -85,7 +89,7 @@ def _from_copy(source: PipeSource, name: str, options: Options) -> Iterator[Stre
 
 
 def _from_pipe(name: str, file: IO[bytes], table: str | None, options: Options) -> Iterator[Streamed]:
-    source = PipeSource(name, file)
+    source = PipeSource(name, file, is_ours=type(file) is io.FileIO)
     if source.peek(0, 3) == gzipped.MAGIC:
         import gzip
 
@@ -94,10 +98,14 @@ def _from_pipe(name: str, file: IO[bytes], table: str | None, options: Options) 
     if known is None:
         head = source.peek(0, 14)
         formats.refuse_by_name(name, head)
-        known = formats.by_content(head, -1)
+        known = formats.by_content(head, -1) or formats.by_suffix(name)
+        if known is None and not options.kind and lists.sniff_scp(source.ahead(0, 0)[0], name):
+            known = "scp"
     if known not in (None, "ark"):
         yield from _from_copy(source, known, options)
         return
+    if options.duplicates != "error" or options.keys != "record":
+        raise UsageError(f"{name}: duplicates= and keys= need a file; a stream gives each record as it comes")
     hints = hints_for(name if os.path.exists(name) else "stream", options)
     try:
         for key, offset, record, buffer, pos in archive.read_in_order(source, hints):
@@ -117,7 +125,7 @@ def opened(location: str) -> Iterator[IO[bytes]]:
             yield pipe
     else:
         try:
-            file = open(location, "rb")
+            file = open(location, "rb", buffering=0)
         except OSError as error:
             raise file_error(location, error) from None
         with file:
@@ -139,7 +147,12 @@ def is_stream(source: Any) -> bool:
 
 def _is_archive(path: str, table: str | None, options: Options) -> bool:
     """Whether a regular file can be read in one pass, with no index."""
-    if table == "scp" or not os.path.isfile(path) or options.raw or options.keys != "record":
+    if (
+        table == "scp"
+        or not os.path.isfile(path)
+        or options.raw
+        or (options.keys, options.duplicates) != ("record", "error")
+    ):
         return False
     with opened(path) as file:
         head = file.read(formats.HEAD)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import mmap
 import os
+import weakref
 from time import monotonic
+from typing import Any
 
 from ..errors import file_error, warn
 from . import maps
@@ -20,15 +23,28 @@ _SLOW_TOUCH = 25e-6
 _ADVICE_SECONDS_PER_BYTE = 4e-11
 # So many fast reads in a row end the announcements, which cost a warm read more than all else.
 _PATIENCE = 64
-_READ_AHEAD = 8 << 20
+_READ_AHEAD = 16 << 20
 # The kernel cuts a longer announcement down to the device's request size.
 _ADVICE_STEP = 1 << 20
 _MAX_PREAD = 1 << 30
+MAX_DESCRIPTORS = 32
+"""How many files, of all that are read without a map, the process keeps open."""
 
 
 def came_from_disk(seconds: float, ranges: int, announced: int) -> bool:
     """Whether touching `ranges`, after announcing so many bytes, took too long for the page cache."""
     return seconds > _SLOW_TOUCH + ranges * 2e-6 + announced * _ADVICE_SECONDS_PER_BYTE
+
+
+class _Descriptor:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.fd)
+
+
+_holders: collections.deque[weakref.ref[PreadSource]] = collections.deque()
 
 
 class PreadSource(Source):
@@ -38,23 +54,32 @@ class PreadSource(Source):
         self.path = path
         self.version = version
         self.size = version.size
+        self._file: _Descriptor | None = None
+
+    def _open(self) -> _Descriptor:
+        self._file = file = _Descriptor(open_file(self.path)[0])
+        _holders.append(weakref.ref(self))
+        if len(_holders) > MAX_DESCRIPTORS and (oldest := _holders.popleft()()) is not None:
+            oldest._file = None  # It closes when no other thread is reading from it.
+        return file
 
     def read(self, start: int, stop: int) -> bytes:
         try:
-            fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                data = os.pread(fd, min(stop - start, _MAX_PREAD), start)
-                if len(data) < stop - start:
-                    rest = range(start + len(data), stop, _MAX_PREAD)
-                    data = b"".join([data, *(os.pread(fd, min(stop - at, _MAX_PREAD), at) for at in rest)])
-                status = os.fstat(fd)
-            finally:
-                os.close(fd)
+            file = self._file or self._open()
+            fd = file.fd
+            data = os.pread(fd, min(stop - start, _MAX_PREAD), start)
+            if len(data) < stop - start:
+                rest = range(start + len(data), stop, _MAX_PREAD)
+                data = b"".join([data, *(os.pread(fd, min(stop - at, _MAX_PREAD), at) for at in rest)])
+            status = os.fstat(fd)
         except OSError as error:
             self.refresh()
             raise file_error(self.path, error) from None
         if stamp_of(status) != self.version.stamp:
             self.refresh()
+            if not os.path.samestat(status, os.stat(self.path)):  # The path leads to a copy now.
+                self._file = None
+                return self.read(start, stop)
         if len(data) != stop - start:
             raise changed(self.path)
         return data
@@ -62,13 +87,10 @@ class PreadSource(Source):
     def announce(self, ranges: list[tuple[int, int]]) -> None:
         if hasattr(os, "posix_fadvise"):
             self.refresh()
-            fd, _ = open_file(self.path)
-            try:
-                for start, stop in ranges:
-                    for at in range(start, stop, _ADVICE_STEP):
-                        os.posix_fadvise(fd, at, min(stop - at, _ADVICE_STEP), os.POSIX_FADV_WILLNEED)
-            finally:
-                os.close(fd)
+            file = self._file or self._open()
+            for start, stop in ranges:
+                for at in range(start, stop, _ADVICE_STEP):
+                    os.posix_fadvise(file.fd, at, min(stop - at, _ADVICE_STEP), os.POSIX_FADV_WILLNEED)
 
     def refresh(self) -> None:
         version = confirm(self.path, self.version)
@@ -135,22 +157,19 @@ class MappedSource(Source):
         if began > self._sound_until:
             self.refresh()
             began = monotonic()
-        if self.cold:
-            self._announce_window(start, stop, spans)
+        ranges, announced = self._announce_window(start, stop, spans) if self.cold else (0, 0)
         # The middle, because neighbouring records share the first and last pages.
         if spans is None:
             self.map[(start + stop - 1) >> 1]
         else:
             self.map[start + spans[1] + spans[3] * (spans[4] >> 1) + (spans[2] >> 1) - 1]
-        took = monotonic() - began
-        if took > _SLOW_TOUCH:
-            was_cold = self.cold
-            nbytes, ranges = (stop - start, 1) if spans is None else (spans[2] * spans[4], spans[4])
-            self.observe(not was_cold or came_from_disk(took, ranges, nbytes))
-            if self.cold and not was_cold:
+        if came_from_disk(monotonic() - began, ranges, announced):
+            if not self.cold:
                 self._announce_window(start, stop, spans)
+            self.observe(True)
         elif self.cold:
-            self.cold -= 1
+            # Within what was read ahead, speed proves nothing; a large read ahead that was quick does.
+            self.cold = max(0, self.cold - ranges - (announced >> 16))
         else:
             self.due = (
                 self._sound_until
@@ -161,21 +180,23 @@ class MappedSource(Source):
         self.cold = _PATIENCE if slow else max(0, self.cold - reads)
         self.due = 0.0
 
-    def _announce_window(self, start: int, stop: int, spans: Spans | None) -> None:
+    def _announce_window(self, start: int, stop: int, spans: Spans | None) -> tuple[int, int]:
+        """Gives how many ranges and bytes it announced."""
         self._streak = self._streak + 1 if 0 <= start - self._last_stop < PAGE else 0
         self._last_stop = stop
         if spans is not None:
-            self.announce(ranges_of(start, spans))
+            ranges = ranges_of(start, spans)
         elif self._streak < 3:
-            self._announced = stop
-            self.announce([(start, stop)])
+            ranges, self._announced = [(start, stop)], stop
         else:
             # A pass in file order: keep the disk busy ahead of it, the further the longer it lasts.
-            lead = min(_READ_AHEAD, (stop - start) * self._streak)
-            self.cold = _PATIENCE
-            if self._announced < stop + lead // 2:
-                self.announce([(max(start, self._announced), min(self.size, stop + lead))])
-                self._announced = stop + lead
+            lead = min(_READ_AHEAD, 4 * (stop - start) * self._streak)
+            if self._announced >= min(self.size, stop + lead * 3 // 4):
+                return 0, 0
+            ranges = [(max(start, self._announced), min(self.size, stop + lead))]
+            self._announced = stop + lead
+        self.announce(ranges)
+        return len(ranges), sum(high - low for low, high in ranges)
 
     def announce(self, ranges: list[tuple[int, int]]) -> None:
         for start, stop in ranges:

@@ -71,7 +71,7 @@ def _inflate_all(file: PreadSource) -> Iterator[bytes]:
             data = member.unused_data
             if member.eof:
                 member, member_start = None, total
-    if member:
+    if member or not file.size:
         raise _BadMember(f"ends early, at compressed byte {file.size}; the file looks truncated", total)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import zlib
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from .base import MemorySource, Source, Spans, Window
 UNKNOWN_SIZE = 1 << 62
 # A damaged size in a header must not make us buffer the rest of a terabyte.
 MAX_STREAMED_RECORD = 8 << 30
-_READ = 1 << 18
+_READ = 1 << 16
+_NEXT_HEADER = 256
 
 
 class PipeSource(Source):
@@ -22,11 +24,12 @@ class PipeSource(Source):
 
     glance = 1
 
-    def __init__(self, path: str, file: IO[bytes]) -> None:
+    def __init__(self, path: str, file: IO[bytes], *, is_ours: bool = False) -> None:
         self.path = path
         self.size = UNKNOWN_SIZE
         # read1 returns what has arrived rather than wait for a full buffer.
         self._read = getattr(file, "read1", file.read)
+        self._rewind = file.seek if is_ours and file.seekable() else None
         self._buffer = b""
         self._base = self._keep = 0
 
@@ -49,8 +52,11 @@ class PipeSource(Source):
                 )
             pieces = [self._buffer[self._keep - self._base :]]
             self._base = min(self._keep, end)
+            if self._rewind is not None and len(pieces[0]) < _READ:  # Cheaper than joining the pieces.
+                self._rewind(-len(pieces.pop()), os.SEEK_CUR)
+                end = self._base
             while end < stop:
-                pieces.append(self._receive(max(_READ, min(stop - end, 1 << 24)), end))
+                pieces.append(self._receive(max(_READ, min(stop - end + _NEXT_HEADER, 1 << 24)), end))
                 end += len(pieces[-1])
                 if not pieces[-1]:
                     self.size = end

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import UsageError
-from ..formats.codec import Record
+from ..formats.codec import Codec, Record
 from ..formats.kaldi import matrix, records
-from ..formats.listing import decode_key
+from ..formats.listing import checksums, decode_key
 from ..reading.place import Place, read
+from ..reading.store import Store
 
 _ENCODABLE_TEXT = ("text-matrix", "text-vector", "text-ints")
 _MATRICES = ("FM", "DM", "CM", "CM2", "CM3")
+_COPIED_IN_RUNS = frozenset(matrix.MARKED.values())
+_MAX_RUN_RECORD = 1 << 13
 
 
 def keeps_encoding(place: Any, compress: int | None, text: bool) -> bool:
@@ -62,3 +66,54 @@ def archive_record(
         return records.encode(array, meta, compress=compress, as_text=text)
     except UsageError as error:
         raise UsageError(f"{place.source.path}: {decode_key(place.key)!r} {error}") from None
+
+
+class StoredRun(NamedTuple):
+    """Records of one codec as they lie in an archive, each after its key."""
+
+    keys: list[bytes]
+    entries: np.ndarray
+    codec: Codec
+    data: bytes
+
+
+def _stored_run(chunk: Store) -> StoredRun | None:
+    """All of a chunk at once, if its records are alike and stored under their own keys in one file."""
+    table, _, entries, codecs = chunk._reader.describe(chunk._selection.array())
+    alike = all((entries[field] == entries[field][0]).all() for field in ("file", "codec"))
+    codec, source = codecs[entries["codec"][0]], chunk._reader.archives.open(int(entries["file"][0]))
+    if not (
+        alike
+        and source.mapped
+        and table.ranges is None
+        and codec in _COPIED_IN_RUNS
+        and entries["cols"].all()
+    ):
+        return None
+    if entries["nbytes"].sum() > 8 * _MAX_RUN_RECORD * len(entries):
+        return None
+    starts, stops = entries["offset"] - entries["lead"], entries["offset"] + entries["nbytes"]
+    buffer, _ = source.ahead(0, 0)
+    pieces = list(map(buffer.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+    keys = table.packed_keys(chunk._selection.rows).split(b"\0")[:-1]
+    fronts = [piece[: len(key) + 1 + codec.head] for piece, key in zip(pieces, keys, strict=True)]
+    sound = (checksums(fronts) == entries["check"]).all() and (
+        entries["lead"] == entries["key_nbytes"] + 1
+    ).all()
+    own_keys = all(map(bytes.startswith, fronts, keys))
+    return StoredRun(keys, entries, codec, b"".join(pieces)) if sound and own_keys else None
+
+
+def archive_records(
+    store: Store, compress: int | None, text: bool, dtype: Any = None
+) -> Iterator[StoredRun | tuple[str, Record, list[Any]]]:
+    """Every record for an archive: its key and `archive_record`, or many small ones together."""
+    unchanged = compress is None and not text and dtype is None and store._normalizer is None
+    for rows in store._selection.chunks():
+        chunk = store._with_rows(rows)
+        if unchanged and len(rows) > 64 and chunk._place(chunk.key_at(0)).nbytes < _MAX_RUN_RECORD:
+            if (run := _stored_run(chunk)) is not None:
+                yield run
+                continue
+        for key, place in chunk._places():
+            yield key, *archive_record(place, compress, text, dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import fcntl
 import os
@@ -10,7 +9,7 @@ import shutil
 import stat
 from typing import Any
 
-from ..errors import FileError, UsageError
+from ..errors import FileError, UsageError, warn
 from ..indexing.inputs import PARTIAL
 
 
@@ -35,6 +34,23 @@ def _still_named(fd: int, path: str) -> bool:
         return False
 
 
+def _discard_aside(path: str) -> str:
+    aside = path.removesuffix(PARTIAL) + ".old" + PARTIAL
+    if os.path.isdir(aside):
+        shutil.rmtree(aside)
+    elif os.path.exists(aside):
+        os.unlink(aside)
+    return aside
+
+
+def _set_aside(path: str) -> None:
+    """An earlier run's hours of work are kept until this run has replaced them."""
+    os.rename(path, aside := _discard_aside(path))
+    warn(
+        f"{path}: an earlier run left it, and resume=True was not given; it is kept as {aside} until this one ends"
+    )
+
+
 def write_all(fd: int, pieces: list[Any], nbytes: int) -> None:
     done = os.writev(fd, pieces)
     if done < nbytes:
@@ -56,14 +72,22 @@ class PartialFile:
             if not stat.S_ISREG(status.st_mode):
                 raise UsageError(f"{path}: it is not a regular file, and a writer would replace it")
             mode = status.st_mode & 0o666 | 0o600
+        is_new = not os.path.exists(self.path)
         while True:
             self.fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, mode)
             if _hold(self.fd, self.path):
                 self.size = os.fstat(self.fd).st_size
                 if resume or not self.size:
                     break
-                os.unlink(self.path)  # Not truncated: without locks, its writer may be alive.
+                _set_aside(self.path)
             os.close(self.fd)
+        if resume and is_new and os.path.exists(self.final):
+            with open(self.final, "rb") as finished:
+                while data := finished.read(1 << 24):
+                    self.append([data], len(data))
+
+    def has_content(self) -> bool:
+        return self.size > 0
 
     def append(self, pieces: list[Any], nbytes: int) -> None:
         try:
@@ -84,6 +108,7 @@ class PartialFile:
 
     def publish(self) -> None:
         os.replace(self.path, self.final)
+        _discard_aside(self.path)
 
     def remove(self) -> None:
         if _still_named(self.fd, self.path):
@@ -99,17 +124,23 @@ class PartialFolder:
     def __init__(self, path: str, resume: bool) -> None:
         self.final = os.path.realpath(path)
         self.path = self.final + PARTIAL
+        self.continues_final = resume and not os.path.exists(self.path) and os.path.isdir(self.final)
         while True:
             os.makedirs(self.path, exist_ok=True)
             self.fd = os.open(self.path, os.O_RDONLY | os.O_NOFOLLOW)
             if _hold(self.fd, self.path):
-                break
+                if resume or not self.has_content():
+                    break
+                _set_aside(self.path)
             os.close(self.fd)
         if os.path.isdir(self.final):
             os.fchmod(self.fd, os.stat(self.final).st_mode & 0o777 | 0o700)
         for name in os.listdir(self.path):
-            if not resume or name.startswith("."):
+            if name.startswith("."):
                 os.unlink(os.path.join(self.path, name))
+
+    def has_content(self) -> bool:
+        return bool(os.listdir(self.path))
 
     def seal(self) -> None:
         for name in os.listdir(self.path):
@@ -117,11 +148,13 @@ class PartialFolder:
                 os.fsync(file.fileno())
 
     def publish(self) -> None:
-        with contextlib.suppress(OSError):
-            return os.rename(self.path, self.final)
-        for name in os.listdir(self.path):
-            os.replace(os.path.join(self.path, name), os.path.join(self.final, name))
-        return os.rmdir(self.path)
+        if os.path.isdir(self.final):
+            for name in os.listdir(self.path):
+                os.replace(os.path.join(self.path, name), os.path.join(self.final, name))
+            os.rmdir(self.path)
+        else:
+            os.rename(self.path, self.final)
+        _discard_aside(self.path)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

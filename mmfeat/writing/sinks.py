@@ -7,13 +7,15 @@ import re
 import zlib
 from typing import Any
 
+import numpy as np
+
 from .. import formats
 from ..atomic import replacing
 from ..errors import FormatError, TruncatedError, UsageError
 from ..formats import npz
 from ..formats.codec import Record
-from ..formats.kaldi.archive import BOM, KEY
-from ..formats.listing import MAX_KEY, Hints, Listing, decode_key, encode_key
+from ..formats.kaldi.archive import BOM
+from ..formats.listing import KEY, MAX_KEY, Hints, Listing, checksums, decode_key, encode_key
 from ..indexing.catalog import Index, save_scans
 from ..indexing.inputs import find_inputs, one_file
 from ..indexing.scanning import Scan
@@ -22,6 +24,7 @@ from ..options import Options
 from ..sources.base import Buffered
 from ..sources.files import open_source
 from ..sources.version import identify
+from .copying import StoredRun
 from .partial import PartialFile, PartialFolder
 
 _KEY = re.compile(KEY)
@@ -74,6 +77,9 @@ class FileSink:
         if damage and not isinstance(damage, TruncatedError):
             if any(source.peek(at, 1 << 20).strip(b"\0") for at in range(end, source.size, 1 << 20)):
                 raise FormatError(f"cannot resume, as more than the last record is damaged: {damage}")
+            if keys and source.read(end - 1, end) == b"\0":  # They may begin inside the last record.
+                rows, keys, hashes = rows[:-1], keys[:-1], hashes[:-1]
+                end = int(rows["offset"][-1] + rows["nbytes"][-1]) if keys else 0
         partial.truncate(end)
         self.listing.codecs = found.codecs
         self.listing.add_run(rows.copy(), b"\0".join([*keys, b""]), hashes)
@@ -99,6 +105,15 @@ class FileSink:
         check = zlib.crc32(pieces[0][: record.codec.head], zlib.crc32(front))
         self.listing.add(key, offset, record, check, len(front))
         return offset
+
+    def put_run(self, run: StoredRun) -> list[int]:
+        """Write records that have their keys before them, and give their offsets."""
+        rows = run.entries
+        rows["offset"] = self.partial.size + np.cumsum(rows["nbytes"] + rows["lead"]) - rows["nbytes"]
+        rows["file"], rows["codec"] = 0, self.listing.number(run.codec)
+        self.partial.append([run.data], len(run.data))
+        self.listing.add_run(rows, b"\0".join([*run.keys, b""]), checksums(run.keys))
+        return rows["offset"].tolist()
 
     def seal(self) -> None:
         partial = self.partial
@@ -153,8 +168,8 @@ class FolderSink:
         self._was_there = os.path.isdir(path) and bool(os.listdir(path))
 
     def recover(self) -> list[tuple[bytes, int]]:
-        names = sorted(os.listdir(self.partial.path))
-        return [(os.fsencode(name.removesuffix(self._suffix)), 0) for name in names]
+        names = os.listdir(self.partial.final if self.partial.continues_final else self.partial.path)
+        return [(os.fsencode(name[: -len(self._suffix)]), 0) for name in names if name.endswith(self._suffix)]
 
     def check_key(self, key: Any) -> bytes:
         name = archive_key(key)

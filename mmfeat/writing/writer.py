@@ -6,79 +6,23 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from sortedcontainers import SortedDict
 
-from .. import formats
 from ..atomic import replacing
 from ..errors import DuplicateKeyError, Error, UsageError, file_error
-from ..formats import fec, filetensor, npy, raw
 from ..formats.codec import Record
-from ..formats.kaldi import matrix, records
+from ..formats.kaldi import matrix
 from ..formats.listing import decode_key, encode_key
 from ..formats.lists import location_of
 from ..options import Path, absolute, make_options
-from ..specifiers import split_specifier
+from .copying import StoredRun
+from .destinations import WRITABLE, check_scp, destination
 from .sinks import FileSink, FolderSink
 
 Encoder = Callable[[Any, dict[str, Any]], tuple[Record, list[Any]]]
-
-# Each format's encoder, the meta that it stores, and the suffix of its files in a folder.
-WRITERS: dict[str, tuple[Any, tuple[str, ...], str]] = {
-    "ark": (records.encode, ("rate",), ".mat"),
-    "npz": (npy.encode, (), ""),
-    "npy": (npy.encode, (), ".npy"),
-    "filetensor": (filetensor.encode, (), ".ft"),
-    "fec": (fec.encode, ("rates",), ".fec"),
-    "raw": (raw.encode, (), ".raw"),
-}
-
-
-def is_folder(path: Path) -> bool:
-    return os.fsdecode(path).endswith("/") or os.path.isdir(path)
-
-
-def destination(path: Path, scp: Path | None, text: bool) -> tuple[str, str | None, bool]:
-    """The path, the scp and the text flag, from a plain path or a specifier such as ``ark,scp:a.ark,a.scp``."""
-    flags, location = split_specifier(path) if isinstance(path, str) else ((), os.fsdecode(path))
-    if "ark" in flags and "scp" in flags:
-        location, _, scp = location.partition(",")
-    if location in ("", "-") or location.startswith("|") or (flags and "ark" not in flags) or scp == "":
-        raise UsageError(
-            f"cannot write to {path!r}: a writer needs a file name (mmfeat cat writes to a pipe)"
-        )
-    return location, None if scp is None else os.fsdecode(scp), text or "t" in flags
-
-
-def format_for(path: str, format: str | None, headerless: Any) -> str:
-    name = format or ("raw" if headerless else None if is_folder(path) else formats.by_suffix(path) or "ark")
-    if name not in WRITERS or (name == "npz" and is_folder(path)):
-        wanted = "a folder needs" if is_folder(path) else "it needs"
-        raise UsageError(
-            f"{path}: {wanted} to be told a format that can be written there: {', '.join(WRITERS)}"
-        )
-    if path.lower().endswith((".gz", ".scp", ".lst")):
-        raise UsageError(
-            f"{path}: mmfeat writes no gzip files or bare lists; name an archive, and an scp with scp="
-        )
-    return name
-
-
-def check_scp(scp: str, archives: Iterable[str]) -> None:
-    """Refuse an scp's name now rather than after hours, and never let it replace data."""
-    if not os.path.isdir(os.path.dirname(os.path.realpath(scp))):
-        raise UsageError(f"{scp}: its folder does not exist")
-    taken = os.path.realpath(scp) in map(os.path.realpath, archives)
-    if not taken and os.path.exists(scp):
-        taken = not os.path.isfile(scp)
-        if not taken:
-            with open(scp, "rb") as file:
-                head = file.read(formats.HEAD)
-            taken = b"\0" in head or formats.archive.sniff_arrays(head, 0)
-    if taken:
-        raise UsageError(f"{scp}: it is not an scp, and writing one there would destroy it")
 
 
 class Writer:
@@ -102,7 +46,8 @@ class Writer:
     suffix
         The suffix of the files in a folder.
     resume
-        Continue from the ``.partial`` of a run that died. `key in writer` tells what is done.
+        Continue from the ``.partial`` of a run that died, or else from the finished output.
+        `key in writer` tells what is done.
     index_dir
         Where the sidecar goes instead of beside the data.
     """
@@ -120,10 +65,9 @@ class Writer:
         resume: bool = False,
         index_dir: Path | None = None,
     ) -> None:
-        self.path, scp, self.text = destination(path, scp, text)
-        self.format = format_for(self.path, format, raw)
+        self.path, scp, self.text, self.format, folder = destination(path, scp, text, format, raw)
+        self.is_folder = folder
         options = make_options(raw=raw, index_dir=index_dir)
-        folder = is_folder(self.path)
         if compress is not None and (
             compress not in matrix.METHODS or isinstance(compress, bool) or self.text
         ):
@@ -134,7 +78,7 @@ class Writer:
             raise UsageError(f"{self.path}: compress=, text= and scp= are for Kaldi archives")
         if (raw and self.format != "raw") or (suffix and not folder):
             raise UsageError(f"{self.path}: raw= is for raw files, and suffix= for folders")
-        encode, self.meta_names, default_suffix = WRITERS[self.format]
+        encode, self.meta_names, default_suffix = WRITABLE[self.format]
         settings: dict[str, Any] = {
             "ark": {"compress": compress, "as_text": self.text},
             "raw": {"raw": options.raw},
@@ -221,6 +165,12 @@ class Writer:
             except OSError as error:
                 raise file_error(self.path, error, "write") from None
 
+    def write_run(self, run: StoredRun) -> None:
+        """Add records that come from one store, keys and all, to a Kaldi archive that has none of them."""
+        assert isinstance(self._sink, FileSink)
+        with self._errors():
+            self._offsets.update(zip(run.keys, self._sink.put_run(run), strict=True))
+
     def close(self) -> None:
         """Give the files their names. If this fails, the ``.partial`` stays for `resume=True`."""
         with self._lock:
@@ -253,6 +203,7 @@ class Writer:
         with self._lock:
             sink, self._sink = self._sink, None
         if sink is not None:
-            if not keep or not (self._offsets or getattr(sink.partial, "size", 0)):
+            # Even an empty one says that the finished output is not this run's.
+            if not keep or not (sink.partial.has_content() or os.path.exists(sink.partial.final)):
                 sink.partial.remove()
             sink.partial.release()

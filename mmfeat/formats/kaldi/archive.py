@@ -10,18 +10,16 @@ import itertools
 import re
 import zlib
 from collections.abc import Iterator
-
-import numpy as np
+from typing import Any
 
 from ...errors import Damage, FormatError, Truncated
-from ...sources.base import Source
+from ...sources.base import Buffer, Source
 from ..codec import Codec, Record
-from ..listing import MAX_KEY, ROW, Hints, Listing, checksums, decode_key
-from . import records, text
+from ..listing import KEY, MAX_KEY, Hints, Listing, decode_key
+from . import records, runs
 from .cells import Readings
 from .kinds import Kinds, readings_of
 
-KEY = rb"[!-~\x80-\xfe]{1,%d}" % MAX_KEY
 BOM = b"\xef\xbb\xbf"
 _ENTRY = re.compile(rb"\s*(?:%s\s*)?(%s)?([ \t]|(?=\r?\n))?" % (BOM, KEY))
 _KEYLESS = re.compile(rb"\0B|(?:%s)?\s*\[[\s\]]|%s|fLaC[\0\x80]|<\w+>\s+<" % (BOM, records.WAVE))
@@ -31,15 +29,9 @@ _BINARY = re.compile(
 _BRACKETED = re.compile(rb"\s*%s\s+\[\s" % KEY)
 _TEXT = re.compile(rb"[^\0-\x08\x0e-\x1f\xff]*")
 
-# After so many alike, records are matched a few megabytes at a time by one regular expression.
-_STREAK = 32
-_RUN_BYTES = 1 << 22
-_MAX_RUN_RECORD = 1 << 15
-_LINE_RUNS = {
-    text.TOKEN: rb"(?!\s*\[\s)%s\n" % text.LINE,
-    text.INT: rb"(?:0|[1-9]\d{0,8})[ \r]*\n",
-    text.REAL_SCALAR: rb"(?:0|[1-9]\d{0,8})(?:\.\d+)?[ \r]*\n",
-}
+# A run is tried after so many records of one codec. One that ends at once is not tried again for a while.
+_STREAK = 16
+_PAUSE = 500
 
 
 def sniff_binary(head: bytes, size: int) -> bool:
@@ -51,7 +43,8 @@ def sniff_arrays(head: bytes, size: int) -> bool:
 
 
 def sniff_text(head: bytes, size: int) -> bool:
-    return bool(_TEXT.fullmatch(head) or _BRACKETED.match(head))
+    # A crash may leave zeros after the last line.
+    return bool(_TEXT.fullmatch(head.rstrip(b"\0") if b"\n" in head else head) or _BRACKETED.match(head))
 
 
 def is_keyless(source: Source) -> bool:
@@ -68,7 +61,7 @@ def _locate(source: Source, damage: Damage, offset: int, key: bytes | None, is_t
     line = None
     if is_text and source.mapped:
         line = 1 + sum(
-            source.read(at, min(offset, at + _RUN_BYTES)).count(b"\n") for at in range(0, offset, _RUN_BYTES)
+            source.read(at, min(offset, at + runs.BYTES)).count(b"\n") for at in range(0, offset, runs.BYTES)
         )
     return damage.at(source.path, offset, None if key is None else decode_key(key), line)
 
@@ -82,6 +75,8 @@ class Walk:
         self.pos = 0
         self._seen_binary = False
         self._last_codec: Codec | None = None
+        self._runner, self._streak = runs.Runner(), 0
+        self._streak_codec: Codec | None = None
 
     def _key(self) -> tuple[bytes, int, int] | None:
         """The next key, the record's offset, and how far before that the key starts."""
@@ -137,14 +132,35 @@ class Walk:
             raise _locate(source, damage, offset, key, is_text) from None
         return key, offset, lead, parsed
 
+    def run(self, last: Record, wanted: int) -> tuple[runs.Run, Buffer, int] | None:
+        """The records like `last` that lie from `pos` on, with their buffer and its offset. Moves nothing."""
+        self._streak = self._streak + 1 if last.codec is self._streak_codec else 0
+        self._streak_codec = last.codec
+        if self._streak < _STREAK or not runs.can_run(last.codec):
+            return None
+        buffer, base = self.source.ahead(self.pos, wanted)
+        run = self._runner.run(buffer, self.pos - base, last)
+        if len(run.keys) < _STREAK // 2:
+            self._streak = -_PAUSE
+        return (run, buffer, base) if run.keys else None
+
     def _admit(self, parsed: Record | Readings, record: Record) -> None:
-        try:
-            self.kinds.admit(readings_of(parsed))
-        except Damage:
-            # A list that is cut just after its count looks like a scalar.
-            if record.codec.name == "int" and not self.source.holds(self.pos + 1):
-                raise Truncated from None
-            raise
+        kinds, source, readings = self.kinds, self.source, readings_of(parsed)
+        viable = kinds.viable or set()
+        if viable and record.codec.head and not viable & readings.keys() and not source.holds(self.pos + 1):
+            # Cut in the right place, a list of numbers looks like a scalar, and a posterior like a list.
+            if record.codec.name == "int" or (record.codec.name == "ints" and "posterior" in viable):
+                raise Truncated
+        if viable and "token" in readings and "token" not in viable and not kinds.given:
+            # Among arrays, a line such as "progress 100" is stray output. Kaldi ends its own with a space.
+            readings.pop("vector", None)
+            if (
+                "int" in readings
+                and "ints" not in viable
+                and not source.peek(self.pos - 3, 3).strip(b"\r\n").endswith(b" ")
+            ):
+                del readings["ints"]
+        kinds.admit(readings)
 
     def _check_last_line(self, offset: int) -> None:
         line = self.source.peek(offset, self.pos - offset)
@@ -178,40 +194,9 @@ def keyless_record(source: Source, kind: str | None, key: str) -> tuple[int, Rec
     return offset, record
 
 
-def _run(source: Source, pos: int, record: Record, header: bytes, listing: Listing) -> int:
-    """List the records from `pos` that are just like the last one, and give the position after them."""
-    buffer, base = source.ahead(pos, _RUN_BYTES)
-    limits = pos - base, min(len(buffer), pos - base + _RUN_BYTES)
-    # The second branch swallows the rest at the first mismatch, so that matches are always adjacent.
-    if header:
-        pattern = rb"(%s) %s.{%d}|.+" % (KEY, re.escape(header), record.nbytes - len(header))
-        keys, lines = re.compile(pattern, re.DOTALL).findall(buffer, *limits), None
-    else:
-        pattern = rb"(%s) (%s)|.+" % (KEY, _LINE_RUNS[record.codec])
-        pairs = re.compile(pattern, re.DOTALL).findall(buffer, *limits)
-        keys, lines = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    if keys and not keys[-1]:
-        keys.pop()
-    packed = b"\0".join([*keys, b""])
-    if not keys or BOM in packed:
-        return pos
-    count = len(keys)
-    rows = np.zeros(count, ROW)
-    leads = np.diff(np.flatnonzero(np.frombuffer(packed, np.uint8) == 0), prepend=-1)
-    sizes = record.nbytes if lines is None else np.fromiter(map(len, lines), np.int64, count)
-    ends = pos + np.cumsum(leads + sizes)
-    hashes = checksums(keys)
-    rows["offset"], rows["nbytes"], rows["lead"], rows["key_nbytes"] = ends - sizes, sizes, leads, leads - 1
-    rows["rows"], rows["cols"], rows["codec"] = record.rows, record.cols, listing.number(record.codec)
-    rows["check"] = checksums([b" " + header] * count, hashes.tolist())
-    listing.add_run(rows, packed, hashes)
-    return int(ends[-1])
-
-
 def _list_records(source: Source, kinds: Kinds, listing: Listing) -> bool:
     """False if a later record showed that earlier ones were listed as the wrong kind."""
     walk, guessed = Walk(source, kinds), set()
-    last, streak = None, 0
     while entry := walk.step():
         key, offset, lead, record = entry
         if isinstance(record, dict):
@@ -220,21 +205,11 @@ def _list_records(source: Source, kinds: Kinds, listing: Listing) -> bool:
             record = record[kind]
         if guessed and not guessed <= (kinds.viable or set()):
             return False
-        codec = record.codec
-        prefix = source.peek(offset - lead, lead + codec.head)
-        listing.add(key, offset, record, zlib.crc32(prefix), lead)
-        header = prefix[lead:]
-        streak = streak + 1 if (codec, header) == last else 0
-        last = codec, header
-        if (
-            streak >= _STREAK
-            and (codec in _LINE_RUNS or codec.header_decides)
-            and record.nbytes < _MAX_RUN_RECORD
-        ):
-            before = listing.count
-            walk.pos = _run(source, walk.pos, record, header, listing)
-            if listing.count - before < _STREAK:
-                streak = -30 * _STREAK
+        listing.add(
+            key, offset, record, zlib.crc32(source.peek(offset - lead, lead + record.codec.head)), lead
+        )
+        if found := walk.run(record, runs.BYTES if record.nbytes < 1 << 14 else 0):
+            walk.pos = runs.list_run(found[0], walk.pos, listing)
     return True
 
 
@@ -248,11 +223,23 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
         listing.clear()
 
 
+Arrival = tuple[str, int, Record, Buffer, int]
+"""A key, an offset and a record, with a buffer and the record's position in it."""
 _MAX_HELD = 1024
 
 
-def read_in_order(source: Source, hints: Hints) -> Iterator[tuple[str, int, Record, bytes, int]]:
-    """For a pipe: each key and offset with its record, and a buffer and the record's position in it.
+def _each_of_run(walk: Walk, run: runs.Run, buffer: Buffer, base: int) -> Iterator[Arrival]:
+    records: Any = itertools.repeat(run.records) if isinstance(run.records, Record) else run.records
+    end, names = walk.pos, decode_key(b"\0".join(run.keys)).split("\0")
+    for key, name, record in zip(run.keys, names, records, strict=False):
+        offset = end + len(key) + 1
+        end = offset + record[1]
+        yield name, offset, record, buffer, offset - base
+    walk.pos = end
+
+
+def read_in_order(source: Source, hints: Hints) -> Iterator[Arrival]:
+    """For a pipe: the records as they arrive.
 
     Records of doubtful kind are held back until later ones settle it, or a thousand have not.
     """
@@ -267,18 +254,26 @@ def read_in_order(source: Source, hints: Hints) -> Iterator[tuple[str, int, Reco
     walk = Walk(source, Kinds(hints.kind))
     kinds = walk.kinds
     held: list[tuple[str, int, Readings, bytes]] = []
-    for entry in itertools.chain(iter(walk.step, None), [None]):
-        if entry is not None:
-            key, offset, _, parsed = entry
+
+    def release() -> Iterator[Arrival]:
+        for name, offset, readings, data in held:
+            yield name, offset, readings[kinds.commit(readings)], data, 0
+        held.clear()
+
+    try:
+        for key, offset, _, parsed in iter(walk.step, None):
             buffer, base = source.window(offset, walk.pos)
             if not held and not isinstance(parsed, dict):
                 yield decode_key(key), offset, parsed, buffer, offset - base
+                if found := walk.run(parsed, 0):
+                    yield from _each_of_run(walk, *found)
                 continue
             held.append(
                 (decode_key(key), offset, readings_of(parsed), buffer[offset - base : walk.pos - base])
             )
-            if len(held) < _MAX_HELD and not kinds.settled(held[-1][2]):
-                continue
-        for name, offset, readings, data in held:
-            yield name, offset, readings[kinds.commit(readings)], data, 0
-        held.clear()
+            if len(held) >= _MAX_HELD or kinds.settled(held[-1][2]):
+                yield from release()
+    except FormatError:
+        yield from release()
+        raise
+    yield from release()

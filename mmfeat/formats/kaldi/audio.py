@@ -93,6 +93,10 @@ class Encoded(Codec, family="audio"):
             return {"rate": sound.samplerate}
 
 
+def is_audio(codec: Codec | None) -> bool:
+    return isinstance(codec, Wave | Encoded)
+
+
 def parse_encoded(buffer: Buffer, pos: int, stop: int, name: str) -> Record:
     start = _payload_start(name, buffer, pos)
     with _open_sound(buffer[start:stop]) as sound:

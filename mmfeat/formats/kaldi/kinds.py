@@ -24,10 +24,9 @@ KINDS = (
 # A cut or damaged record easily looks like one of the others, so only these may share a file.
 _MIXABLE = frozenset({"matrix", "vector", "ints", "posterior", "other"})
 _BY_NAME = dict.fromkeys(("FM", "DM", "CM", "CM2", "CM3"), "matrix") | {"FV": "vector", "DV": "vector"}
-_BY_FILE_NAME = {
-    "text": "token",
-    "utt2spk": "token",
+_BY_FILE_NAME = dict.fromkeys(("text", "utt2spk", "utt2uniq", "utt2lang", "segments"), "token") | {
     "spk2utt": "tokens",
+    "utt2num_frames": "int",
     "utt2dur": "real",
     "reco2dur": "real",
 }
@@ -71,7 +70,10 @@ class Kinds:
             self._mixed = True
             self.viable = (self.viable & _MIXABLE) | {next(kind for kind in readings if kind in _MIXABLE)}
         elif self.given:
-            raise Damage(f"reads as {next(iter(readings))!r}, not as {self.given!r}; check format=")
+            found = next(iter(readings))
+            raise Damage(
+                f"reads as {found!r}, not as {self.given!r}; if it is not damaged, pass another format="
+            )
         else:
             earlier = next(kind for kind in (*KINDS, "other") if kind in self.viable)
             raise Damage(
@@ -95,7 +97,7 @@ class Kinds:
     def commit(self, readings: Readings) -> str:
         """`choose` for good: a stream cannot take a record back."""
         kind = self.choose(readings)
-        if self.viable and len(self.viable & readings.keys()) > 1:
-            self.viable -= readings.keys() - {kind}
+        if self.viable and not self._mixed and len(self.viable & readings.keys()) > 1:
+            self.viable = {kind}
             self.given = self.given or (kind if kind not in _MIXABLE else None)
         return kind

@@ -124,8 +124,13 @@ def parse(
         return text.parse_words(buffer, pos, end, final)
     if found := _UNMARKED.match(buffer, pos, end):
         return _unmarked(found.lastindex or 0, buffer, pos, end, final, alone)
-    if _CUT_TAG.match(buffer, pos, end) and (buffer[end - 1] != 10 or not final):
-        raise Truncated
+    if _CUT_TAG.match(buffer, pos, end):
+        # After other lines, a last one such as "utt9 N" may just lack its newline.
+        is_line = buffer[end - 1] == 10 or (
+            start.isalpha() and buffer.rfind(b"\n", max(0, pos - 256), pos) >= 0
+        )
+        if not (final and is_line):
+            raise Truncated
     return text.parse(buffer, pos, end, final, kind)
 
 

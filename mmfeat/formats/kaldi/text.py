@@ -28,7 +28,7 @@ from .numbers import REAL, read_numbers
 
 _FLOAT32, _INT32 = np.dtype("<f4"), np.dtype("<i4")
 _OPEN = re.compile(rb"[ \t\r]*(?:\n\s*(?=\[\s))?\[")
-LINE = rb"[^\0-\x08\n\x0e-\x1f]*"
+LINE = rb"[^\0-\x08\n\r\x0e-\x1f]*(?:\r[ \t\r]*)?"
 _LINE = re.compile(LINE)
 _LINE_END = re.compile(rb"[ \t\r]*(?:\n|\Z)")
 _FST_ARC = re.compile(rb"\n\d+\t\d+\t\S+\t|\n\d+\t\S*,")
@@ -145,6 +145,11 @@ def _sparse_record(line: bytes, name: str, nbytes: int) -> Record:
     return Record(TextSparse.of(name, "<f4", 0, len(shape)), nbytes, *shape)
 
 
+def _check_returns(text: bytes) -> None:
+    if b"\r" in text and re.search(rb"\r[ \t]*[!-\xff]", text):
+        raise Damage("has a line that ends with a bare carriage return; save the file with LF or CRLF")
+
+
 def _line_stop(buffer: Buffer, pos: int, end: int, final: bool) -> int:
     """The position after the line's newline."""
     stop = _LINE.match(buffer, pos, end).end()  # type: ignore[union-attr]
@@ -153,6 +158,7 @@ def _line_stop(buffer: Buffer, pos: int, end: int, final: bool) -> int:
             raise Truncated
         return stop
     if buffer[stop] != 10:
+        _check_returns(buffer[pos : stop + 1])
         raise Damage(f"is neither text nor a known binary record: it starts {buffer[pos : pos + 12]!r}")
     return stop + 1
 
@@ -166,6 +172,7 @@ def _bracketed(
     if close < 0:
         raise Truncated
     body = buffer[body_start:close]
+    _check_returns(body)
     line_end = _LINE_END.match(buffer, close + 1, end)
     if line_end and line_end.end() == end and not final and buffer[end - 1] != 10:
         raise Truncated
