@@ -34,7 +34,10 @@ def main() -> int:
     if args.update_docs:
         docs = Path(__file__).parent.parent / "docs"
         report.update_page(docs / "performance.md", jobs)
+        report.update_headline(docs.parent / "README.md", jobs)
         report.draw(docs / "performance.png", jobs)
+    if slower := [job.name for job in jobs if job.result and job.result.ratio < 1]:
+        print(f"\nSlower than a peer: {'; '.join(slower)}")
     missed = [job.name for job in jobs if not job.holds]
     print(f"\nFloors missed: {'; '.join(missed)}" if missed else "\nEvery floor holds.")
     return 1 if missed else 0

@@ -12,8 +12,8 @@ import numpy as np
 
 US = "mmfeat"
 ROUNDS = 5
-_SECONDS_PER_ROUND = 0.15
-_WARM_UP = 2
+_SECONDS_PER_ROUND = 0.08
+_WARM_UP = 1.5
 # A peer this much slower than the fastest in the first round is not timed again.
 _HOPELESS = 2.0
 
@@ -120,8 +120,20 @@ def race(
     rounds: int = ROUNDS,
 ) -> Result:
     """Time `call(item)` for every contender. `per` is how many units of work one call does."""
+    results, took = [ours(item) for item in items[:3]], {}
+    results = [np.array(result) if isinstance(result, np.ndarray) else result for result in results]
     for name, peer in peers.items():
-        for item in items[:3]:
-            if not agree(ours(item), peer(item)):
+        took[name] = 0.0
+        for item, result in zip(items, results, strict=False):
+            began = time.perf_counter()
+            theirs = peer(item)
+            took[name] += time.perf_counter() - began
+            if not agree(result, theirs):
                 raise AssertionError(f"{name} gives another result for {item!r}")
-    return in_turn({name: _timer(call, items, per) for name, call in ({US: ours} | peers).items()}, rounds)
+    # A long job has just been timed well enough to tell which peers are far behind.
+    close_peers = {
+        name: peers[name] for name in took if took[name] < max(0.3, _HOPELESS * min(took.values()))
+    }
+    return in_turn(
+        {name: _timer(call, items, per) for name, call in ({US: ours} | close_peers).items()}, rounds
+    )

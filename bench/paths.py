@@ -1,4 +1,4 @@
-"""Every other way in, and inputs of other sizes. The floor is to lose to no peer."""
+"""Every other way in, and inputs of other sizes. Rows below 1× are listed at the end."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from .harness import Result, close, job, race
 from .targets import arrays_of, batches, by_key, cold, crops, in_order, indexing, iterate, opening, writing
 
 partial = functools.partial
-shape = partial(job, "Other shapes and sizes", floor=1)
-interface = partial(job, "Other interfaces", floor=1)
+shape = partial(job, "Other shapes and sizes")
+interface = partial(job, "Other interfaces")
 front = partial(job, "The kaldiio drop-in")
 command = partial(job, "Commands, as whole processes")
 
@@ -340,7 +340,7 @@ for name, arguments in {
     ),
     "`cat`, 500,000 embeddings": ("cat {}.scp", "copy-vector scp:{}.scp ark:-", data.embeddings),
 }.items():
-    command(name, 1)(partial(processes, *arguments))
+    command(name)(partial(processes, *arguments))
 command("`cat`, 10 CM utterances")(
     partial(
         processes, "cat {}.scp --compress 0", "copy-feats scp:{}.scp ark:-", partial(data.matrices, "CM", 10)

@@ -12,6 +12,7 @@ from pathlib import Path
 from .harness import Job
 
 HEADER = "| Job | mmfeat | Fastest peer | Ratio (range) | Floor | Goal |\n|---|---|---|---|---|---|"
+_HEADLINE = r"`, CM utterance|`batch`|Cold|DataLoader|Open an indexed|Write CM"
 _PACKAGES = ("numpy", "numba", "kaldi_native_io", "kaldiio", "omniio", "kaldi-python-io", "torch", "lhotse")
 
 
@@ -56,18 +57,28 @@ def machine() -> str:
     return f"Measured on {os.cpu_count()} cores of {processor}, with Python {platform.python_version()}, {versions}."
 
 
+def _replace(page: Path, name: str, parts: list[str]) -> None:
+    """Replace what stands between two of the page's markers."""
+    start, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
+    before, _, rest = page.read_text().partition(start)
+    page.write_text("\n\n".join([before + start, *parts, end + rest.partition(end)[2]]))
+
+
 def update_page(page: Path, jobs: list[Job]) -> None:
-    """Replace what stands between the page's two markers."""
     groups = dict.fromkeys(job.group for job in jobs)
     tables = [
         "\n".join([f"### {group}\n", HEADER, *(row(job) for job in jobs if job.group == group)])
         for group in groups
     ]
-    before, _, rest = page.read_text().partition("<!-- results -->")
-    after = rest.partition("<!-- end of results -->")[2]
-    page.write_text(
-        "\n\n".join([before + "<!-- results -->", machine(), *tables, "<!-- end of results -->" + after])
-    )
+    _replace(page, "results", [machine(), *tables])
+
+
+def update_headline(page: Path, jobs: list[Job]) -> None:
+    chosen = [job for job in jobs if job.group == "Targets" and re.search(_HEADLINE, job.name)]
+    rows = [
+        f"| {job.name.removesuffix(', each')} | {_round(job.result.ratio)}× |" for job in chosen if job.result
+    ]
+    _replace(page, "headline", ["\n".join(["| Job | Faster by |", "|---|---|", *rows])])
 
 
 def draw(path: Path, jobs: list[Job]) -> None:
