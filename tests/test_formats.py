@@ -291,6 +291,8 @@ FM = b.kaldi_record(reals(2, 2))
         (b"a \0BDM " + b.cell(2**31 - 1) * 2, "truncated"),
         (b"a \0BCM " + struct.pack("<ffii", 0, 1, 2**31 - 1, 2**31 - 1), "truncated"),
         (b"a \0B" + b.cell(-5) + b.cell(1) + b"b " + FM, "fits no kind"),
+        (b"a \0BFM " + b.cell(0) + b.cell(2**30), "damaged FM header"),
+        (struct.pack("<5i", 0x1E3D4C51, 2, 0, 2**30, 1), "impossible shape"),
         (b"a \0BXYZ 0123456789012345678901234567890123", "unknown kind"),
         (b"a " + FM + b"\x01\x02b " + FM, "byte 33 does not start with a key"),
         (b"a " + FM + b"some words\nb " + FM, "damaged or truncated here"),

@@ -14,7 +14,7 @@ from ..sources.maps import view
 
 MAX_RANK = 32
 # A record with no values takes no room in its file, so the file's size does not bound its shape.
-MAX_EMPTY_EXTENT = (1 << 31) - 1
+MAX_EMPTY_EXTENT = 1 << 24
 
 
 class Codec:

@@ -20,7 +20,7 @@ import numpy as np
 
 from ...errors import Damage, UsageError
 from ...sources.base import Buffer, Spans
-from ..codec import Blocks, Codec, Dense, Record, need
+from ..codec import MAX_EMPTY_EXTENT, Blocks, Codec, Dense, Record, need
 
 MARKER = b"\0B"
 _MATRIX_SIZES = struct.Struct("<BiBi")
@@ -125,7 +125,9 @@ def parse(codec: Any, buffer: Buffer, pos: int, end: int) -> Record:
     else:
         tag, rows = _VECTOR_SIZE.unpack_from(buffer, pos + head - 5)
         sound, cols, nbytes = tag == 4, 1, head + rows * codec.cell
-    if not sound or rows < 0 or cols < 0:
+    if not sound or (
+        (rows <= 0 or cols <= 0) and not 0 <= min(rows, cols) <= max(rows, cols) <= MAX_EMPTY_EXTENT
+    ):
         raise Damage(f"has a damaged {codec.name} header (it gives {rows} rows and {cols} columns)")
     return Record(codec, nbytes, rows, cols)
 
