@@ -120,8 +120,9 @@ def race(
     rounds: int = ROUNDS,
 ) -> Result:
     """Time `call(item)` for every contender. `per` is how many units of work one call does."""
-    results, took = [ours(item) for item in items[:3]], {}
-    results = [np.array(result) if isinstance(result, np.ndarray) else result for result in results]
+    # Copied at once, in case a contender reuses its buffer.
+    results = [np.array(each) if isinstance(each, np.ndarray) else each for each in map(ours, items[:3])]
+    took = {}
     for name, peer in peers.items():
         took[name] = 0.0
         for item, result in zip(items, results, strict=False):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -242,9 +241,11 @@ def drop_in_race(call: Any, items: Any = (None,), **options: Any) -> Result:
 
 
 def save_all(module: Any, values: dict[str, Any], options: dict[str, Any], _: None) -> int:
-    file = io.BytesIO()
-    module.save_ark(file, values, **options)
-    return len(values) if options.get("text") else file.tell()
+    """Over an existing file, so that the time is the library's and not the file system's."""
+    Path(data.path("saved.ark")).touch()
+    with open(data.path("saved.ark"), "r+b") as file:
+        module.save_ark(file, values, **options)
+        return len(values) if options.get("text") else file.tell()
 
 
 for name, stem, options in (

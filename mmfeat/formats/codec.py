@@ -37,6 +37,8 @@ class Codec:
     family: ClassVar[str]
     """The class's name in sidecars."""
     is_view: ClassVar[bool] = False
+    is_plain = False
+    """Whether the values are simply the bytes after the header, in C order."""
     by_rows: ClassVar[bool] = True
     """Whether `decode` can give a range of rows."""
     is_array: ClassVar[bool] = True
@@ -56,7 +58,7 @@ class Codec:
         self.ndim = ndim
         self.inner = inner
         self.plain_rank = 0
-        """1 or 2 for a vector or matrix that is simply the bytes after its header."""
+        """1 or 2 for a vector or matrix that is simply the native bytes after its header, with no meta."""
 
     @classmethod
     def of(cls, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...] = ()) -> Self:
@@ -156,8 +158,8 @@ class Dense(Codec, family="dense"):
     def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
         super().__init__(name, dtype, head, ndim, inner)
         self.cell = self.dtype.itemsize * math.prod(inner)
-        self._is_plain = type(self).decode is Dense.decode
-        self.plain_rank = ndim if self._is_plain and ndim < 3 else 0
+        self.is_plain = type(self).decode is Dense.decode
+        self.plain_rank = ndim if type(self) is Dense and ndim < 3 and self.dtype.isnative else 0
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
         pitch = cols * self.cell
@@ -171,7 +173,7 @@ class Dense(Codec, family="dense"):
         return view(buffer, pos + self.head + start * cols * self.cell, shape, self.dtype)
 
     def decode_many(self, blocks: Blocks) -> bool:
-        if not self._is_plain or blocks.dtype != self.dtype:
+        if not self.is_plain or blocks.dtype != self.dtype:
             return False
         from .copy_kernels import copy_many
 

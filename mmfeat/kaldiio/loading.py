@@ -12,12 +12,14 @@ import numpy as np
 from ..errors import FormatError, MissingKeyError, UsageError
 from ..formats.kaldi import text
 from ..formats.listing import encode_key
-from ..options import make_options
-from ..reading.locations import place_at
+from ..options import Options, make_options
+from ..reading.archives import open_target
+from ..reading.locations import kept_source, place_at
 from ..reading.opening import open_with
 from ..reading.place import owned
 from ..reading.store import Store
-from ..reading.streaming import for_one_pass, is_stream, records_of
+from ..reading.streaming import for_one_pass, from_archive, is_stream, records_of
+from ..sources.version import Version
 from .files import check_endian, open_like_kaldi, parse_specifier
 
 # As extract-segments does, clip an end that is up to so many seconds late.
@@ -43,7 +45,7 @@ def _as_kaldiio(record: Any, value: Any) -> Any:
 
 
 def _value(record: Any) -> Any:
-    return _as_kaldiio(record, record.whole())
+    return record.own() if record.codec.plain_rank else _as_kaldiio(record, record.own())
 
 
 def load_mat(
@@ -57,6 +59,13 @@ def load_mat(
 def load_ark(fname: Any, endian: str = "<") -> Iterator[tuple[str, Any]]:
     """Yield `(key, value)` from an archive's path or open file."""
     check_endian(endian)
+    if (
+        isinstance(fname, str)
+        and os.path.isfile(fname)
+        and not fname.endswith("|")
+        and (kept := kept_source(fname)).mapped
+    ):
+        return ((key, _value(record)) for key, record in from_archive(kept, make_options()))
     source = "ark:" + fname if isinstance(fname, str) and not os.path.exists(fname) else fname
     return ((key, _value(record)) for key, record in records_of(source, make_options()))
 
@@ -90,13 +99,22 @@ class _Table:
         return _Table, self._arguments
 
 
+def _kept(path: str, version: Version | None, options: Options) -> Any:
+    """Programs for kaldiio begin a new pass each epoch, which should not have to map every page again."""
+    plain = version is None and options.io == "mmap" and options.raw is None and not options.salvage
+    return kept_source(path) if plain and not path.endswith("|") else open_target(path, version, options)
+
+
 def _open_table(fname: Any, separator: str | None, in_order: bool = False, **given: Any) -> _Table:
     options = make_options(**given)
     options = for_one_pass(options) if in_order else options
     if separator is not None or is_stream(fname):
         return _Table(_scp_text(fname, separator), options)
     path = os.fspath(fname)
-    return _Table(open_with(path if path.endswith(".scp") else f"scp:{path}", options), options)
+    store = open_with(path if path.endswith(".scp") else f"scp:{path}", options)
+    if in_order:
+        store._reader.archives.opener = _kept
+    return _Table(store, options)
 
 
 class _Loader(Mapping[str, Any]):
@@ -105,7 +123,7 @@ class _Loader(Mapping[str, Any]):
         self._keys: Any = table.store
 
     def __getitem__(self, key: str) -> Any:
-        return _value(self._table.store._place(key))
+        return self._table.store._own(key, _value)
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys
@@ -120,7 +138,7 @@ class _Loader(Mapping[str, Any]):
         return _Loader, (self._table,)
 
     def in_order(self) -> Iterator[tuple[str, Any]]:
-        return ((key, _value(place)) for key, place in self._table.store._places())
+        return self._table.store._each(_value)
 
 
 class _SegmentLoader(_Loader):

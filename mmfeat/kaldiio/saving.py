@@ -21,9 +21,19 @@ from ..writing.destinations import check_scp
 from ..writing.sinks import archive_key
 from .files import check_endian, open_like_kaldi, parse_specifier
 
+_NO_META: dict[str, Any] = {}
+
+
+def _how(text: bool, *others: Any) -> tuple[Any, ...]:
+    return (text, *others) if text or any(other is not None for other in others) else ()
+
 
 def _encode(
-    value: Any, text: bool, method: int | None, function: str | None, options: Mapping[str, Any] | None
+    value: Any,
+    text: bool = False,
+    method: int | None = None,
+    function: str | None = None,
+    options: Any = None,
 ) -> tuple[Record, list[Any]]:
     rate = None
     if isinstance(value, tuple | list) and len(value) == 2 and np.ndim(value[0]) != np.ndim(value[1]):
@@ -104,15 +114,18 @@ class _Output:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.realpath(scp))
 
-    def write(self, key: str, value: Any, *how: Any) -> None:
+    def write(self, key: str, value: Any, how: tuple[Any, ...]) -> None:
+        """`how` holds the arguments of `_encode`, and is empty if none was given."""
         name = archive_key(key)
         try:
-            record, pieces = _encode(value, *how)
+            if how or type(value) is not np.ndarray:
+                record, pieces = _encode(value, *how)
+            else:
+                record, pieces = records.encode(value, _NO_META)
         except UsageError as error:
             raise UsageError(f"the value of {key!r} {error}") from None
-        self._ark.write(name + b" " + pieces[0])
-        for piece in pieces[1:]:
-            self._ark.write(piece)
+        pieces[0] = name + b" " + pieces[0]
+        self._ark.writelines(pieces)
         if self._scp is not None:
             line = b"%s %s:%d\n" % (name, self._location, self._offset + len(name) + 1)
             self._scp.write(decode_key(line) if isinstance(self._scp, io.TextIOBase) else line)
@@ -137,8 +150,9 @@ def save_ark(
     check_endian(endian)
     output = _Output(ark, scp, "append" if append else "whole")
     with output.stack:
+        how = _how(text, compression_method, write_function, write_kwargs)
         for key, value in array_dict.items():
-            output.write(key, value, text, compression_method, write_function, write_kwargs)
+            output.write(key, value, how)
 
 
 def save_mat(fname: Any, array: Any, endian: str = "<", compression_method: int | None = None) -> int:
@@ -166,13 +180,13 @@ class WriteHelper:
         parsed = parse_specifier(wspecifier)
         if parsed["ark"] is None:
             raise UsageError(f"{wspecifier!r} names no archive; write ark:a.ark or ark,scp:a.ark,a.scp")
-        self._how = parsed["t"], compression_method, write_function, write_kwargs
+        self._how = _how(parsed["t"], compression_method, write_function, write_kwargs)
         self._output: _Output | None = _Output(parsed["ark"], parsed["scp"], "growing", parsed["f"])
 
     def __call__(self, key: str, array: Any) -> None:
         if self._output is None:
             raise UsageError("the WriteHelper is closed")
-        self._output.write(key, array, *self._how)
+        self._output.write(key, array, self._how)
 
     __setitem__ = __call__
 

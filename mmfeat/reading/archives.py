@@ -56,6 +56,7 @@ class Archives:
         # For each file that a list names: 1 once it has been read, then its version.
         self._seen = np.zeros((len(index.table.files), 5), np.int64)
         self._gzip_opened = 0
+        self.opener = open_target
         if seen is not None:
             self.adopt(seen)
 
@@ -109,7 +110,7 @@ class Archives:
         elif file.role == DATA:
             source = GzipSource(open_source(path, file.version, "pread"), file.gzip)  # type: ignore[arg-type]
         else:
-            source = target = open_target(path, self.version(number), index.options)
+            source = target = self.opener(path, self.version(number), index.options)
             self._note(number, file, target.version)
         self._gzip_opened += isinstance(source, GzipSource)
         if self._gzip_opened > _MAX_OPEN_GZIP:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import string
+from time import monotonic
 from typing import Any
 
 from ..errors import CommandError, Error, StaleIndexError, UsageError
@@ -37,7 +38,8 @@ def _source(path: str, allow_pipes: bool | None) -> tuple[Any, Follower]:
     name = path if path.startswith("/") else f"{os.getcwd()}/{path}"
     if (known := _open.get(name)) is not None:
         try:
-            known[0].ahead(0, 0)
+            if monotonic() > known[0].due:
+                known[0].ahead(0, 0)
             return known
         except StaleIndexError:
             pass  # A location promises no version, so a new file is simply opened.
@@ -46,6 +48,11 @@ def _source(path: str, allow_pipes: bool | None) -> tuple[Any, Follower]:
     options = make_options()
     known = _open[name] = open_target(absolute(name, "/"), None, options), Follower(options, _JOINS_KEY)
     return known
+
+
+def kept_source(path: str) -> Any:
+    """A file's source, which stays open for the next caller."""
+    return _source(path, False)[0]
 
 
 def place_at(location: str, key: bytes | None = None, allow_pipes: bool | None = None) -> Place:

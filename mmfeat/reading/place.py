@@ -142,6 +142,14 @@ class Place:
         # Or the view would keep a buffer of the whole record's size alive.
         return value.copy() if codec.is_view and spans and not self.source.mapped else value
 
+    def own(self) -> Any:
+        """The whole value as the caller's own."""
+        codec, height, width = self.codec, self.height, self.width
+        if codec.is_plain and codec.dtype.isnative and (height, width) == (self.rows, self.cols):
+            buffer, pos = self.fetch(None)
+            return np.ndarray(codec.shape(height, width), codec.dtype, buffer, pos + codec.head).copy()
+        return owned(self.whole())
+
     def stored(self) -> bytes:
         """A copy of all the record's bytes."""
         buffer, pos = self.fetch(None)

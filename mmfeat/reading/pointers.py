@@ -9,7 +9,7 @@ from zlib import crc32
 
 from ..errors import Damage, FormatError, StaleIndexError, Truncated
 from ..formats.codec import Record
-from ..formats.kaldi import records
+from ..formats.kaldi import matrix, records
 from ..formats.kaldi.kinds import Kinds, readings_of
 from ..formats.listing import decode_key
 from ..indexing.catalog import Index, own_index
@@ -28,6 +28,7 @@ SMALL_ARCHIVE = 16 << 20
 # Kaldi forgives a range that ends this many rows late, as rounded segment times do.
 _ROW_TOLERANCE = 3
 _MAX_OWN_INDEXES = 1024
+_BY_START = {matrix.MARKER + token: codec for token, codec in matrix.MARKED.items()}
 
 
 def _renames(key: bytes, stored: bytes) -> bool:
@@ -67,7 +68,29 @@ class Follower:
 
     def __init__(self, options: Options, joins: bytes) -> None:
         self._options, self._kind, self._joins = options, options.kind, joins
+        self._is_special = options.renamed or options.kind is not None
         self._own_indexes: dict[tuple[Any, ...], Index] = {}
+
+    def glance(self, source: Source, key: bytes | None, offset: int) -> tuple[Record, int, int] | None:
+        """The usual case, quickly: a matrix or vector just after its own key. Gives it, its check and lead."""
+        lead = len(key) + 1 if key else 0
+        if not lead < offset <= source.size - GLANCE or self._is_special:
+            return None
+        buffer, base = source.window(offset - lead - 1, offset + GLANCE)
+        front = buffer[offset - lead - 1 - base : offset + GLANCE - base]
+        if key and (front[1:lead] != key or front[lead] != 32 or self._joins[front[0]]):
+            return None
+        if (codec := _BY_START.get(front[lead + 1 : lead + 6])) is None:
+            return None
+        try:
+            record = matrix.parse(codec, front, lead + 1, len(front))
+        except Damage:
+            return None
+        return (
+            (record, crc32(front[1 : lead + 1 + codec.head]), lead)
+            if offset + record[1] <= source.size
+            else None
+        )
 
     def follow(
         self,
@@ -82,6 +105,8 @@ class Follower:
         `starts_key` is asked whether a key found before the offset is all of the stored one, when the
         byte before it leaves that in doubt: 1 is also the end of 11.
         """
+        if bounds is None and (plain := self.glance(source, key, offset)):
+            return offset, *plain
         try:
             if offset > 0:
                 found = self._keyed(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 from zlib import crc32
 
@@ -18,6 +19,7 @@ from ..indexing.inputs import find_inputs
 from ..indexing.table import Entry, Table
 from ..jit import Budget
 from ..options import Options
+from ..sources.base import PAGE
 from ..sources.maps import view
 from .archives import Archives
 from .place import MAX_ANNOUNCED_VIEW, Place, clip, frozen
@@ -86,12 +88,22 @@ class Reader:
     def recipe(self) -> Recipe:
         return Recipe(self.texts, self.index.options, self.index.identity, self.archives.seen())
 
-    def value(self, table: Table, row: int, entry: Entry, now: float) -> Any:
-        """A whole record, read-only. This is `Place.whole` with the plain case spelled out, for speed."""
+    def value(
+        self, table: Table, row: int, entry: Entry, now: float, own: Callable[[Place], Any] | None = None
+    ) -> Any:
+        """A whole record, read-only. This is `Place.whole` with the plain case spelled out, for speed.
+
+        With `own`, a plain matrix or vector is copied instead, and anything else is what `own` makes of it.
+        """
         _, offset, nbytes, rows, cols, file, number, check, lead, _ = entry
         source: Any = self._sources.get(file)
-        if source is not None and number and nbytes <= MAX_ANNOUNCED_VIEW and table.ranges is None:
-            codec = table.codecs[number]
+        codec = None
+        if source is not None and table.ranges is None:
+            if number:
+                codec = table.codecs[number]
+            elif plain := self.targets.follower.glance(source, table.key_of(entry), offset):
+                (codec, nbytes, rows, cols), check, lead = plain
+        if codec is not None and nbytes <= MAX_ANNOUNCED_VIEW and ((rank := codec.plain_rank) or own is None):
             if now <= source.due:
                 buffer, pos = source.map, offset
             else:
@@ -99,19 +111,23 @@ class Reader:
                 pos = offset - base
             values = pos + codec.head
             if crc32(buffer[pos - lead : values]) == check:
-                if rank := codec.plain_rank:
-                    return view(buffer, values, (rows, cols) if rank == 2 else (rows,), codec.dtype)
+                if rank:
+                    shape = (rows, cols) if rank == 2 else (rows,)
+                    if own is None:
+                        return view(buffer, values, shape, codec.dtype)
+                    return np.ndarray(shape, codec.dtype, buffer, values).copy()
                 try:
                     return frozen(codec.decode(buffer, pos, nbytes, rows, cols, 0, rows))
                 except Damage as damage:
                     raise self.place(table, row, entry).blame(damage) from None
-        return frozen(self.place(table, row, entry).whole())
+        place = self.place(table, row, entry)
+        return frozen(place.whole()) if own is None else own(place)
 
     def place(self, table: Table, row: int, entry: Entry, codec: Codec | None = None) -> Place:
         """Locate a row's record. `codec` goes with an entry that `describe` resolved."""
         source = self._sources.get(entry[5]) or self.archives.open(entry[5])
         if (
-            codec is None and table is not self.index.table
+            codec is None and table.sidecar is not self.index.table.sidecar
         ):  # Opening the file may have shown the table stale.
             table = self.index.whole()
             entry = table.entry(row)
@@ -171,6 +187,22 @@ class Reader:
         codecs = {codec: number for number, codec in enumerate(table.codecs) if number}
         self.targets.resolve_many(table, rows, entries, codecs)
         return Described(table, rows, entries, [None, *codecs])
+
+    def resolve_ahead(self, table: Table, rows: np.ndarray, entries: np.ndarray) -> tuple[Table, np.ndarray]:
+        """For a pass over many small records: their resolved entries, and a table that has their codecs.
+
+        Otherwise, and if any is faulty, the arguments come back, and each record is resolved in its turn.
+        """
+        spacing = abs(int(entries["offset"][-1] - entries["offset"][0])) // len(entries)
+        if table.header["command"] or not 0 < spacing < PAGE:
+            return table, entries
+        try:
+            described = self.describe(rows)
+        except Error:
+            return table, entries
+        extended = copy.copy(described.table)
+        extended.codecs = described.codecs
+        return extended, described.entries
 
     def resolved(self, executor: Executor | None = None) -> Described:
         """Every row's entry. Shapes that had to be read are saved in the sidecar."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
@@ -154,33 +154,44 @@ class Store(Mapping[str, Any]):
         for rows in self._selection.chunks():
             yield from self._reader.index.whole().names(rows)
 
-    def _each(self, whole: bool) -> Iterator[tuple[str, Any]]:
-        """Each key with its value, or else its place, without looking any key up."""
+    def _entries(self) -> Iterator[tuple[Table, Iterable[tuple[str, int, Entry]]]]:
+        """The keys, rows and entries, a chunk at a time."""
         for rows in self._selection.chunks():
-            reader = self._reader
-            index, table = reader.index, reader.index.whole()
+            table = self._reader.index.whole()
             entries = table.rows[rows.start : rows.stop] if isinstance(rows, range) else table.rows.take(rows)
+            if not table.header["resolved"]:
+                table, entries = self._reader.resolve_ahead(table, np.asarray(rows), entries)
             numbers = rows if isinstance(rows, range) else rows.tolist()
-            for key, row, entry in zip(
-                table.names(rows), numbers, ENTRY.iter_unpack(entries.tobytes()), strict=True
-            ):
-                current, now = index.table, monotonic()
-                if current is not table or now > table.due:
-                    current = index.whole()
-                    entry = current.entry(row)
+            yield table, zip(table.names(rows), numbers, ENTRY.iter_unpack(entries.tobytes()), strict=True)
+
+    def _each(self, own: Callable[[Any], Any] | None = None, whole: bool = True) -> Iterator[tuple[str, Any]]:
+        """Each key with `Reader.value` of it, or else with its place, without looking any key up."""
+        reader = self._reader
+        index, value = reader.index, reader.value
+        for table, chunk in self._entries():
+            present = index.table
+            for key, row, entry in chunk:
+                current, now = table, monotonic()
+                if (index.table is not present or now > present.due) and index.whole() is not present:
+                    current, entry = index.table, index.table.entry(row)
                 yield (
                     key,
-                    reader.value(current, row, entry, now) if whole else reader.place(current, row, entry),
+                    value(current, row, entry, now, own) if whole else reader.place(current, row, entry),
                 )
 
     def _places(self) -> Iterator[tuple[str, Any]]:
-        normalizer, places = self._normalizer, self._each(False)
+        normalizer, places = self._normalizer, self._each(whole=False)
         return places if normalizer is None else ((key, normalizer.wrap(place)) for key, place in places)
 
     def _items(self) -> Iterator[tuple[str, Any]]:
         if self._normalizer is None:
-            return self._each(True)
+            return self._each()
         return ((key, frozen(place.whole())) for key, place in self._places())
+
+    def _own(self, key: str, own: Callable[[Any], Any]) -> Any:
+        if (found := self._find(key)) is None:
+            raise self._missing([key])
+        return self._reader.value(*found, monotonic(), own)
 
     def items(self) -> ItemsView[str, Any]:
         return _Items(self)

@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
+
 from .. import formats
 from ..errors import Damage, FormatError, UsageError, file_error, warn
 from ..formats import lists
@@ -18,7 +20,7 @@ from ..formats.kaldi import archive
 from ..indexing.scanning import hints_for
 from ..options import Options, make_options
 from ..sources import gzipped
-from ..sources.base import Buffer
+from ..sources.base import Buffer, Source
 from ..sources.pipes import PipeSource, command_pipe
 from ..specifiers import split_specifier
 from .opening import open_with
@@ -37,9 +39,14 @@ class _Arrived:
         self._record, self._buffer, self._pos, self._whence = record, buffer, pos, whence
         self.codec = record.codec
 
-    def whole(self) -> Any:
+    def own(self) -> Any:
+        codec, _, rows, cols = self._record
+        if codec.is_plain and codec.dtype.isnative:
+            return np.ndarray(
+                codec.shape(rows, cols), codec.dtype, self._buffer, self._pos + codec.head
+            ).copy()
         try:
-            return self._record.decode(self._buffer, self._pos)
+            return owned(self._record.decode(self._buffer, self._pos))
         except Damage as damage:
             raise damage.at(*self._whence) from None
 
@@ -106,6 +113,11 @@ def _from_pipe(name: str, file: IO[bytes], table: str | None, options: Options) 
         return
     if options.duplicates != "error" or options.keys != "record":
         raise UsageError(f"{name}: duplicates= and keys= need a file; a stream gives each record as it comes")
+    yield from from_archive(source, options)
+
+
+def from_archive(source: Source, options: Options) -> Iterator[Streamed]:
+    name = source.path
     hints = hints_for(name if os.path.exists(name) else "stream", options)
     try:
         for key, offset, record, buffer, pos in archive.read_in_order(source, hints):
@@ -208,4 +220,4 @@ def stream(source: Any, **options: Any) -> Iterator[tuple[str, Any]]:
     CommandError
         At the end of the records, if the command failed.
     """
-    return ((key, owned(record.whole())) for key, record in records_of(source, make_options(**options)))
+    return ((key, record.own()) for key, record in records_of(source, make_options(**options)))

@@ -23,12 +23,12 @@ class Targets:
         self._index = index = archives.index
         self._joins_key = np.zeros(256, np.uint8)
         self._joins_key[list(bytes.fromhex(index.table.header["key_bytes"]) + b"-_0123456789")] = 1
-        self._follower = Follower(index.options, self._joins_key.tobytes())
+        self.follower = Follower(index.options, self._joins_key.tobytes())
 
     def resolve(self, table: Table, row: int, entry: Entry, source: Source) -> Found:
         key = table.key_of(entry)
         bounds = None if table.ranges is None else table.ranges[row].tolist()
-        return self._follower.follow(
+        return self.follower.follow(
             source, key, entry[1], bounds, lambda: self._starts_key(row, entry, source, key)
         )
 

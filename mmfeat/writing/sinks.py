@@ -33,6 +33,14 @@ _MAX_FILE_NAME = 255
 
 def archive_key(key: Any) -> bytes:
     """The key as an archive stores it, or a `UsageError` if it cannot."""
+    if (
+        type(key) is str
+        and key.isascii()
+        and key.isprintable()
+        and " " not in key
+        and 0 < len(key) <= MAX_KEY
+    ):
+        return key.encode()
     try:
         name = encode_key(key)
     except (AttributeError, UnicodeError):

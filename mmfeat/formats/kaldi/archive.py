@@ -230,10 +230,12 @@ _MAX_HELD = 1024
 
 def _each_of_run(walk: Walk, run: runs.Run, buffer: Buffer, base: int) -> Iterator[Arrival]:
     records: Any = itertools.repeat(run.records) if isinstance(run.records, Record) else run.records
-    end, names = walk.pos, decode_key(b"\0".join(run.keys)).split("\0")
+    source, end, names = walk.source, walk.pos, decode_key(b"\0".join(run.keys)).split("\0")
     for key, name, record in zip(run.keys, names, records, strict=False):
         offset = end + len(key) + 1
         end = offset + record[1]
+        if source.mapped:  # The caller may take its time, and the file may change meanwhile.
+            source.window(offset, end)
         yield name, offset, record, buffer, offset - base
     walk.pos = end
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ..casting import exactly
 from ..codec import Codec, Dense, Record, need
 
 MAX_HEADER = 1 << 20
+_USUAL = struct.Struct("<4s8x8sHHIIHH4sI")
 _UNKNOWN_SIZES = (0xFFFFFFFF, 0x7FFFF000)
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _VIEWABLE = {(_PCM, 8): "u1", (_PCM, 16): "i2", (_PCM, 32): "i4", (_FLOAT, 32): "f4", (_FLOAT, 64): "f8"}
@@ -32,8 +34,12 @@ def _payload_start(name: str, buffer: Buffer, pos: int) -> int:
     return pos + 6 + buffer[pos + 5] if name == "AUDIO" else pos
 
 
-def _chunks(buffer: Buffer, start: int, end: int) -> tuple[str, tuple[int, ...], int, int]:
+def _chunks(buffer: Buffer, start: int, end: int) -> tuple[str, Sequence[int], int, int]:
     """Walk to the samples: the byte order, the fmt fields, the samples' position and their stated size."""
+    if start + _USUAL.size <= end:
+        riff, fmt, *usual, data, size = _USUAL.unpack_from(buffer, start)
+        if riff == b"RIFF" and fmt == b"fmt \x10\0\0\0" and data == b"data":
+            return "<", usual, start + _USUAL.size, size
     order = ">" if buffer[start + 3] == ord("X") else "<"
     at, fields = start + 12, None
     while at - start < MAX_HEADER:

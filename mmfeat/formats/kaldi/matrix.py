@@ -26,6 +26,7 @@ MARKER = b"\0B"
 _MATRIX_SIZES = struct.Struct("<BiBi")
 _VECTOR_SIZE = struct.Struct("<Bi")
 _COMPRESSED_HEADER = struct.Struct("<ffii")
+_new = tuple.__new__  # A named tuple's own constructor takes as long as the rest of `parse`.
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -129,18 +130,22 @@ def parse(codec: Any, buffer: Buffer, pos: int, end: int) -> Record:
         (rows <= 0 or cols <= 0) and not 0 <= min(rows, cols) <= max(rows, cols) <= MAX_EMPTY_EXTENT
     ):
         raise Damage(f"has a damaged {codec.name} header (it gives {rows} rows and {cols} columns)")
-    return Record(codec, nbytes, rows, cols)
+    return _new(Record, (codec, nbytes, rows, cols))
+
+
+@functools.lru_cache(maxsize=4096)
+def _plain_header(shape: tuple[int, ...], itemsize: int) -> tuple[Record, bytes]:
+    token = (b"D" if itemsize == 8 else b"F") + (b"M " if len(shape) == 2 else b"V ")
+    # Kaldi built with assertions aborts on 0 x C and R x 0.
+    shape = shape if all(shape) else (0,) * len(shape)
+    header = MARKER + token + b"".join(_VECTOR_SIZE.pack(4, size) for size in shape)
+    return parse(MARKED[token], header, 0, len(header)), header
 
 
 def encode_plain(values: np.ndarray) -> tuple[Record, list[Any]]:
     """A float32 or float64 matrix or vector: its record, and the pieces of its bytes."""
-    token = (b"D" if values.itemsize == 8 else b"F") + (b"M " if values.ndim == 2 else b"V ")
-    codec = MARKED[token]
-    # Kaldi built with assertions aborts on 0 x C and R x 0.
-    shape = values.shape if values.size else (0,) * values.ndim
-    sizes = _MATRIX_SIZES.pack(4, shape[0], 4, shape[1]) if values.ndim == 2 else _VECTOR_SIZE.pack(4, *shape)
-    payload = np.ascontiguousarray(values, codec.dtype)
-    return Record(codec, codec.head + payload.nbytes, *shape), [MARKER + token + sizes, payload]
+    record, header = _plain_header(values.shape, values.itemsize)
+    return record, [header, np.ascontiguousarray(values, record.codec.dtype)]
 
 
 # Kaldi's methods: the token, and the fixed minimum and range if the data do not set them.

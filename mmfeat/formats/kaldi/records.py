@@ -37,6 +37,7 @@ _REFUSED = {
     b"ContextDependency": "a Kaldi decision tree",
     b"<": "a Kaldi model",
 }
+_FLOAT32 = np.dtype(np.float32)
 WORD_KINDS = ("token", "tokens")
 
 
@@ -176,6 +177,9 @@ def encode(
     value: Any, meta: dict[str, Any], *, compress: int | None = None, as_text: bool = False
 ) -> tuple[Record, list[Any]]:
     """A wave if `meta` has a rate, else a matrix, a vector or an int vector, by rank and dtype."""
+    if type(value) is np.ndarray and value.dtype is _FLOAT32 and not (meta or compress or as_text):
+        if 0 < value.ndim < 3 and value.size < 1 << 31:
+            return matrix.encode_plain(value)
     if "rate" in meta:
         if as_text:
             raise UsageError("is a wave, which has no text form")
