@@ -20,6 +20,8 @@ from .harness import US, Result, close, in_turn, job, race
 from .processes import fresh
 
 target = functools.partial(job, "Targets")
+# Growth over two more epochs that still counts as flat: a fifth of a byte for each key visited.
+_FLAT = 2_000_000
 
 
 def by_key(stem: str, kind: str = "FloatMatrix", but: tuple[str, ...] = (), **options: Any) -> Result:
@@ -144,7 +146,7 @@ def worker_memory() -> Result:
         fresh(processes.worker_memory, "kaldiio", scp, 1),
     )
     note = f"after epochs 1 to 3: {', '.join(f'{size / 1e6:.1f}' for size in ours)} MB"
-    return Result(ours[-1:], theirs, "kaldiio", "B", note, holds=ours[-1] < 1.05 * ours[0])
+    return Result(ours[-1:], theirs, "kaldiio", "B", note, holds=ours[-1] - ours[0] < _FLAT)
 
 
 def opening(count: int, size: int, first: bool) -> Result:

@@ -89,6 +89,25 @@ def keep_rows(rows: np.ndarray, keys: bytes, keep: np.ndarray) -> tuple[np.ndarr
     return kept, np.frombuffer(keys, np.uint8)[np.repeat(keep, rows["key_nbytes"] + 1)].tobytes()
 
 
+def _finder(
+    buffer: Any, slots: Any, shift: int, rows_at: int, keys_at: int
+) -> Callable[[bytes], tuple[int, Entry] | None]:
+    """The lookup of a key's row and entry, as a closure, which is quicker than attributes."""
+    unpack, size, before_rows = ENTRY.unpack_from, ENTRY.size, rows_at - ENTRY.size
+
+    def find(key: bytes) -> tuple[int, Entry] | None:
+        slot = crc32(key) >> shift
+        while number := slots[slot]:
+            entry = unpack(buffer, before_rows + number * size)
+            start = keys_at + entry[0]
+            if buffer[start : start + entry[9]] == key:
+                return number - 1, entry
+            slot += 1
+        return None
+
+    return find
+
+
 class Table:
     """Immutable. Whoever reads it first makes sure, through `Index`, that those bytes are sound."""
 
@@ -111,24 +130,14 @@ class Table:
         self.due = 0.0
         """Until this time on the monotonic clock, the table may be read without asking `Index`."""
         self._buffer = sidecar.buffer
-        self._slots = self.slots.data
         self._rows_at, self._keys_at = sidecar.start("rows"), sidecar.start("keys")
+        self.find = _finder(sidecar.buffer, self.slots.data, self.shift, self._rows_at, self._keys_at)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def sections(self) -> dict[str, Any]:
         return {name: self.sidecar.array(name, np.uint8) for name in self.header["sections"]}
-
-    def find(self, key: bytes) -> tuple[int, Entry] | None:
-        slot, slots, buffer = crc32(key) >> self.shift, self._slots, self._buffer
-        while number := slots[slot]:
-            entry = _unpack_entry(buffer, self._rows_at + (number - 1) * _ENTRY_SIZE)
-            start = self._keys_at + entry[0]
-            if buffer[start : start + entry[9]] == key:
-                return number - 1, entry
-            slot += 1
-        return None
 
     def check_lookup(self, key: bytes) -> None:
         """Check just the bytes that `find(key)` and a read of that record will use."""

@@ -21,6 +21,9 @@ from ..writing.destinations import check_scp
 from ..writing.sinks import archive_key
 from .files import check_endian, open_like_kaldi, parse_specifier
 
+# One write of a copy that is still in the processor's cache is quicker than two.
+_JOIN_BELOW = 1 << 20
+_SEQUENCE = tuple | list
 _NO_META: dict[str, Any] = {}
 
 
@@ -36,8 +39,10 @@ def _encode(
     options: Any = None,
 ) -> tuple[Record, list[Any]]:
     rate = None
-    if isinstance(value, tuple | list) and len(value) == 2 and np.ndim(value[0]) != np.ndim(value[1]):
-        rate, value = sorted(value, key=np.ndim)
+    if isinstance(value, _SEQUENCE) and len(value) == 2:
+        first, second = (hasattr(part, "__len__") for part in value)
+        if first != second:
+            rate, value = value if second else value[::-1]
     if function == "numpy":
         return records.encode_npy(value)
     if function in ("soundfile", "soundfile_flac"):
@@ -124,8 +129,10 @@ class _Output:
                 record, pieces = records.encode(value, _NO_META)
         except UsageError as error:
             raise UsageError(f"the value of {key!r} {error}") from None
-        pieces[0] = name + b" " + pieces[0]
-        self._ark.writelines(pieces)
+        if record.nbytes < _JOIN_BELOW:
+            self._ark.write(b"".join((name, b" ", *pieces)))
+        else:
+            self._ark.writelines((name, b" ", *pieces))
         if self._scp is not None:
             line = b"%s %s:%d\n" % (name, self._location, self._offset + len(name) + 1)
             self._scp.write(decode_key(line) if isinstance(self._scp, io.TextIOBase) else line)

@@ -114,7 +114,7 @@ class Reader:
                 if rank:
                     shape = (rows, cols) if rank == 2 else (rows,)
                     if own is None:
-                        return view(buffer, values, shape, codec.dtype)
+                        return view(buffer, values, shape, codec.dtype, None)
                     return np.ndarray(shape, codec.dtype, buffer, values).copy()
                 try:
                     return frozen(codec.decode(buffer, pos, nbytes, rows, cols, 0, rows))

@@ -143,9 +143,8 @@ class Store(Mapping[str, Any]):
             # `_find` again, for the usual case only: its call would cost a tenth of a small read.
             table, now = reader.index.table, monotonic()
             if now <= table.due and key.isascii() and (found := table.find(key.encode())):
-                row, entry = found
-                if self._subset is None or row in self._subset:
-                    return reader.value(table, row, entry, now)
+                if self._subset is None or found[0] in self._subset:
+                    return reader.value(table, found[0], found[1], now, None)
         elif type(key) is tuple and key:
             return select(self._place(key[0]), key[1:])
         return frozen(self._place(key).whole())

@@ -15,15 +15,17 @@ from .base import PAGE, Source, Spans, Window, ranges_of
 from .version import Version, changed, confirm, identify, open_file, stamp_of
 
 # Touching a map of a truncated file kills the process, so a read stats the file first. Only a loop that
-# has proved tight, by so many checks in quick succession, goes for `_RECHECK` seconds between them.
-_RECHECK = 50e-6
+# has proved tight, by so many checks in quick succession, goes for a while between them: less than it
+# takes to empty or rewrite a file of that size.
+_RECHECK, _RECHECK_LARGE, _LARGE = 25e-6, 150e-6, 64 << 20
 _TIGHT_AFTER = 16
 # Touching a page takes longer than this only if it had to come from the disk.
 _SLOW_TOUCH = 25e-6
 _ADVICE_SECONDS_PER_BYTE = 4e-11
 # So many fast reads in a row end the announcements, which cost a warm read more than all else.
 _PATIENCE = 64
-_READ_AHEAD = 16 << 20
+# A pass in file order is left to the kernel's own read-ahead, whose large pages make it twice as fast.
+_IN_ORDER_AFTER = 3
 # The kernel cuts a longer announcement down to the device's request size.
 _ADVICE_STEP = 1 << 20
 _MAX_PREAD = 1 << 30
@@ -118,7 +120,8 @@ class MappedSource(Source):
         self._ctime_ns = status.st_ctime_ns if version.stamp else 0
         self._checked_at = self._sound_until = self.due = 0.0
         self._tightness = 0
-        self._last_stop = self._streak = self._announced = 0
+        self._recheck = _RECHECK if self.size < _LARGE else _RECHECK_LARGE
+        self._last_stop = self._streak = 0
 
     def refresh(self) -> None:
         now = monotonic()
@@ -135,10 +138,10 @@ class MappedSource(Source):
                 raise changed(self.path)
             self.version = version
             self._ctime_ns = status.st_ctime_ns if version.stamp else 0
-        self._tightness = self._tightness + 1 if now - self._checked_at < 2 * _RECHECK else 0
+        self._tightness = self._tightness + 1 if now - self._checked_at < 2 * self._recheck else 0
         self._checked_at = now
         if self._tightness > _TIGHT_AFTER:
-            self._sound_until = now + _RECHECK
+            self._sound_until = now + self._recheck
 
     def read(self, start: int, stop: int) -> bytes:
         return self.window(start, stop)[0][start:stop]
@@ -168,8 +171,7 @@ class MappedSource(Source):
                 self._announce_window(start, stop, spans)
             self.observe(True)
         elif self.cold:
-            # Within what was read ahead, speed proves nothing; a large read ahead that was quick does.
-            self.cold = max(0, self.cold - ranges - (announced >> 16))
+            self.cold -= 1
         else:
             self.due = (
                 self._sound_until
@@ -182,19 +184,15 @@ class MappedSource(Source):
 
     def _announce_window(self, start: int, stop: int, spans: Spans | None) -> tuple[int, int]:
         """Gives how many ranges and bytes it announced."""
-        self._streak = self._streak + 1 if 0 <= start - self._last_stop < PAGE else 0
-        self._last_stop = stop
-        if spans is not None:
-            ranges = ranges_of(start, spans)
-        elif self._streak < 3:
-            ranges, self._announced = [(start, stop)], stop
+        # Following an scp's line looks at a record's header first, and so steps back a little.
+        if abs(start - self._last_stop) < PAGE:
+            self._streak += stop - start > PAGE or stop // PAGE > self._last_stop // PAGE
         else:
-            # A pass in file order: keep the disk busy ahead of it, the further the longer it lasts.
-            lead = min(_READ_AHEAD, 4 * (stop - start) * self._streak)
-            if self._announced >= min(self.size, stop + lead * 3 // 4):
-                return 0, 0
-            ranges = [(max(start, self._announced), min(self.size, stop + lead))]
-            self._announced = stop + lead
+            self._streak = 0
+        self._last_stop = stop
+        if spans is None and self._streak > _IN_ORDER_AFTER:
+            return 0, 0
+        ranges = [(start, stop)] if spans is None else ranges_of(start, spans)
         self.announce(ranges)
         return len(ranges), sum(high - low for low, high in ranges)
 

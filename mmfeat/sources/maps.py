@@ -73,9 +73,12 @@ def view(
     """An array over `buffer` with no copy: an `np.memmap` if the buffer is a file's map."""
     if type(buffer) is not FileMap:
         return np.ndarray(shape, dtype, buffer, pos, strides)
-    array = _new_array(_Unfinished, shape, dtype, buffer, pos, strides)
-    array.__dict__ = {"_mmap": buffer, "filename": buffer.filename, "offset": pos, "mode": "r"}
-    array.__class__ = _memmap  # type: ignore[assignment]
+    array: Any = _new_array(_Unfinished, shape, dtype, buffer, pos, strides)
+    array._mmap = buffer
+    array.filename = buffer.filename
+    array.offset = pos
+    array.mode = "r"
+    array.__class__ = _memmap
     return array
 
 

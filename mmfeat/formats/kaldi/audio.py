@@ -20,7 +20,9 @@ from ..casting import exactly
 from ..codec import Codec, Dense, Record, need
 
 MAX_HEADER = 1 << 20
-_USUAL = struct.Struct("<4s8x8sHHIIHH4sI")
+_USUAL = struct.Struct("<4sI12sHHIIHH4sI")
+_USUAL_CHUNKS = b"WAVEfmt \x10\0\0\0"
+_NUMBER = int | float | np.number
 _UNKNOWN_SIZES = (0xFFFFFFFF, 0x7FFFF000)
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _VIEWABLE = {(_PCM, 8): "u1", (_PCM, 16): "i2", (_PCM, 32): "i4", (_FLOAT, 32): "f4", (_FLOAT, 64): "f8"}
@@ -37,8 +39,8 @@ def _payload_start(name: str, buffer: Buffer, pos: int) -> int:
 def _chunks(buffer: Buffer, start: int, end: int) -> tuple[str, Sequence[int], int, int]:
     """Walk to the samples: the byte order, the fmt fields, the samples' position and their stated size."""
     if start + _USUAL.size <= end:
-        riff, fmt, *usual, data, size = _USUAL.unpack_from(buffer, start)
-        if riff == b"RIFF" and fmt == b"fmt \x10\0\0\0" and data == b"data":
+        riff, _, chunks, *usual, data, size = _USUAL.unpack_from(buffer, start)
+        if riff == b"RIFF" and chunks == _USUAL_CHUNKS and data == b"data":
             return "<", usual, start + _USUAL.size, size
     order = ">" if buffer[start + 3] == ord("X") else "<"
     at, fields = start + 12, None
@@ -61,6 +63,9 @@ def _chunks(buffer: Buffer, start: int, end: int) -> tuple[str, Sequence[int], i
 class Wave(Dense, family="wave"):
     def meta(self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int) -> dict[str, Any]:
         return {"rate": _chunks(buffer, _payload_start(self.name, buffer, pos), pos + self.head)[1][2]}
+
+
+_WRITTEN = [Wave.of("wave", "<i2", _USUAL.size, ndim) for ndim in (1, 2)]
 
 
 def _open_sound(data: bytes) -> Any:
@@ -156,23 +161,18 @@ def parse_wave(buffer: Buffer, pos: int, end: int, final: bool, *, alone: bool, 
 
 
 def encode_wave(value: Any, rate: Any) -> tuple[Record, list[Any]]:
-    samples = exactly(value, "<i2")
+    samples = exactly(value, _WRITTEN[0].dtype)
     channels = samples.shape[1] if samples.ndim == 2 else 1
     if samples.ndim not in (1, 2) or not 0 < channels < 1 << 10:
         raise UsageError(f"has the shape {samples.shape}, and a wave is (samples,) or (samples, channels)")
-    if (
-        not isinstance(rate, int | float | np.number)
-        or not 0 < rate * channels < 1 << 31
-        or rate != int(rate)
-    ):
+    if not isinstance(rate, _NUMBER) or not 0 < rate * channels < 1 << 31 or rate != int(rate):
         raise UsageError(f"has rate={rate!r}, and a wave needs a whole number of samples a second")
     if samples.nbytes >= _UNKNOWN_SIZES[1]:
         raise UsageError("is longer than the 2 GiB that Kaldi reads of a wave")
-    fields = (16, _PCM, channels, int(rate), 2 * int(rate) * channels, 2 * channels, 16)
-    head = struct.pack(
-        "<4sI8sIHHIIHH4sI", b"RIFF", 36 + samples.nbytes, b"WAVEfmt ", *fields, b"data", samples.nbytes
-    )
-    return parse_wave(head, 0, len(head), True, alone=False), [head, samples]
+    fields = (_PCM, channels, int(rate), 2 * int(rate) * channels, 2 * channels, 16)
+    head = _USUAL.pack(b"RIFF", 36 + samples.nbytes, _USUAL_CHUNKS, *fields, b"data", samples.nbytes)
+    codec = _WRITTEN[channels > 1]
+    return Record(codec, len(head) + samples.nbytes, len(samples), channels), [head, samples]
 
 
 def encode_file(value: Any, rate: int, **options: Any) -> bytes:
