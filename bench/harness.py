@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 US = "mmfeat"
-ROUNDS = 5
+ROUNDS = 9
 _SECONDS_PER_ROUND = 0.08
 _WARM_UP = 1.5
 # A peer this much slower than the fastest in the first round is not timed again.
