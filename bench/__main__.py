@@ -16,14 +16,18 @@ from .harness import JOBS
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    choice = parser.add_mutually_exclusive_group().add_argument
-    choice("--only", metavar="REGEX", default="", help="run the jobs whose group or name matches")
-    choice("--update-docs", action="store_true", help="put the results in docs/performance.md")
+    parser.add_argument(
+        "--only", metavar="REGEX", default="", help="run the jobs whose group or name matches"
+    )
+    parser.add_argument("--update-docs", action="store_true", help="put the results in docs/performance.md")
     args = parser.parse_args()
     if not shutil.which("copy-feats"):
         parser.error("Kaldi's programs must be on the PATH; docs/performance.md says how to install them")
     importlib.import_module(".paths", __package__)
     jobs, group = [job for job in JOBS if re.search(args.only, f"{job.group}: {job.name}")], None
+    groups = {job.group for job in jobs}
+    if args.update_docs and len(jobs) != sum(job.group in groups for job in JOBS):
+        parser.error("--update-docs needs whole groups, as with --only ^Targets")
     print(report.machine())
     for job in jobs:
         if job.group != group:
@@ -34,8 +38,9 @@ def main() -> int:
     if args.update_docs:
         docs = Path(__file__).parent.parent / "docs"
         report.update_page(docs / "performance.md", jobs)
-        report.update_headline(docs.parent / "README.md", jobs)
-        report.draw(docs / "performance.png", jobs)
+        if "Targets" in groups:
+            report.update_headline(docs.parent / "README.md", jobs)
+            report.draw(docs / "performance.png", jobs)
     if slower := [job.name for job in jobs if job.result and job.result.ratio < 1]:
         print(f"\nSlower than a peer: {'; '.join(slower)}")
     missed = [job.name for job in jobs if not job.holds]

@@ -65,12 +65,12 @@ def _replace(page: Path, name: str, parts: list[str]) -> None:
 
 
 def update_page(page: Path, jobs: list[Job]) -> None:
-    groups = dict.fromkeys(job.group for job in jobs)
-    tables = [
-        "\n".join([f"### {group}\n", HEADER, *(row(job) for job in jobs if job.group == group)])
-        for group in groups
-    ]
-    _replace(page, "results", [machine(), *tables])
+    """Rewrite the tables of the groups that were run."""
+    old = page.read_text().partition("<!-- results -->")[2].partition("<!-- end of results -->")[0]
+    tables = {table.partition("\n")[0]: table.strip() for table in old.split("### ")[1:]}
+    for group in dict.fromkeys(job.group for job in jobs):
+        tables[group] = "\n".join([f"{group}\n", HEADER, *(row(job) for job in jobs if job.group == group)])
+    _replace(page, "results", [machine(), *(f"### {table}" for table in tables.values())])
 
 
 def update_headline(page: Path, jobs: list[Job]) -> None:

@@ -91,7 +91,11 @@ def copied() -> Result:
     scp = data.matrices("FM") + ".scp"
     store, (ours, theirs) = mmfeat.index(scp), np.empty((2, 1600, 80), np.float32)
     contenders = peers.each(peers.tables(scp), functools.partial(copy_into, theirs))
-    return race(functools.partial(copy_into, ours, store), contenders, data.shuffled(store))
+    keys, views = data.shuffled(store), {key: np.asarray(value) for key, value in store.items()}
+    result = race(functools.partial(copy_into, ours, store), contenders, keys)
+    ceiling = race(functools.partial(copy_into, ours, views), {result.peer: contenders[result.peer]}, keys)
+    result.note = f"the copy alone would be {ceiling.ratio:.1f}×"
+    return result
 
 
 target("`store[key]`, one embedding of 500,000", 2, 4)(lambda: by_key(data.embeddings(), "FloatVector"))

@@ -6,6 +6,7 @@ Samplers hand the dataset positions, never keys, so a worker's memory does not g
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ from .errors import UsageError, require
 from .reading.batches import load_kernels
 from .reading.joins import Join
 from .reading.store import Store
+from .sources.base import PAGE
+from .sources.maps import advise
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +25,9 @@ else:
     torch = require("torch", "torch")
 
 __all__ = ["Batch", "BucketSampler", "Dataset", "collate"]
+
+_SHARE_FROM = 1 << 16
+_POPULATE_WRITE = 23
 
 
 class Positions(list[int]):
@@ -57,6 +63,23 @@ def collate(batch: Batch) -> dict[str, Any]:
             "collate needs a Dataset itself; open several sources as one store rather than concatenate"
         )
     return batch.fields
+
+
+class _SharedMemory:
+    """Makes a worker's batch where the main process can see it, which saves allocating and copying it again."""
+
+    tensor: torch.Tensor
+
+    def __call__(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        like, nbytes = torch.from_numpy(np.empty(0, dtype)), math.prod(shape) * dtype.itemsize
+        if nbytes < _SHARE_FROM or torch.utils.data.get_worker_info() is None:
+            self.tensor = torch.from_numpy(np.empty(shape, dtype))
+        else:
+            storage = torch.UntypedStorage._new_shared(nbytes)  # As PyTorch's own collation does.
+            if sys.platform == "linux":  # One call instead of a fault for every page.
+                advise(storage.data_ptr() & -PAGE, nbytes, _POPULATE_WRITE)
+            self.tensor = like.set_(storage).view(shape)
+        return self.tensor.numpy()
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
@@ -165,10 +188,9 @@ class Dataset(torch.utils.data.Dataset):
                 continue
             window = (starts, self.frames) if name in self._cropped else (None, None)
             dtype = self.dtype if name in self._reals else None
-            data, lengths = store._batch_rows(
-                store._selection.take(positions), *window, self._pads.get(name, 0), dtype, None
-            )
-            batch[name] = torch.from_numpy(data)
+            rows, pad, memory = store._selection.take(positions), self._pads.get(name, 0), _SharedMemory()
+            _, lengths = store._batch_rows(rows, *window, pad, dtype, None, memory)
+            batch[name] = memory.tensor
             batch["lengths" if name == "data" else f"{name}_lengths"] = torch.from_numpy(lengths)
         return Batch(batch)
 

@@ -66,6 +66,14 @@ def test_other_samplers_and_single_items(joined):
     assert torch.equal(plain["data"], first["data"])
 
 
+def test_large_batches_are_decoded_into_shared_memory():
+    made = {f"u{i}": b.compressed_record(1, 300, 80, i) for i in range(8)}
+    write_ark("a.ark", {key: pair[0] for key, pair in made.items()})
+    options = {"batch_size": 2, "num_workers": 1, "collate_fn": collate}
+    batches = list(torch.utils.data.DataLoader(Dataset(mmfeat.open("a.ark")), **options))
+    assert same(torch.cat([batch["data"] for batch in batches]).numpy(), [pair[1] for pair in made.values()])
+
+
 def test_targets_that_nearly_match_are_refused(joined):
     write_ark("short.ark", {key: np.arange(len(pair[1]) - 1, dtype="i4") for key, pair in MADE.items()})
     with pytest.raises(mmfeat.UsageError, match="crop="):

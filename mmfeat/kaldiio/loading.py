@@ -62,7 +62,7 @@ def load_ark(fname: Any, endian: str = "<") -> Iterator[tuple[str, Any]]:
     if (
         isinstance(fname, str)
         and os.path.isfile(fname)
-        and not fname.endswith("|")
+        and not fname.endswith(("|", ".gz"))
         and (kept := kept_source(fname)).mapped
     ):
         return ((key, _value(record)) for key, record in from_archive(kept, make_options()))

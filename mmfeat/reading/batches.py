@@ -31,6 +31,11 @@ def _distinct(values: np.ndarray) -> list[int]:
     return sorted(set(values.tolist())) if _any(values != first) else [first]
 
 
+def _threads_for(nbytes: int, records: int) -> int:
+    useful = min(records, nbytes // _BYTES_PER_THREAD)
+    return min(useful, parallel.get_threads()) if useful > 1 else 1
+
+
 class _Batch:
     """The records of one call, and the rows wanted of each."""
 
@@ -117,9 +122,16 @@ class _Batch:
                 )
                 first, *rest = ranges_of(offset, spans) if spans else [(offset, offset + nbytes)]
                 ranges[file] += (offset - lead, first[1]), *rest
-        for number, spans_of_file in ranges.items():
-            self.sources[number].announce(sorted(spans_of_file))
-        return sum(stop - start for spans_of_file in ranges.values() for start, stop in spans_of_file)
+        total = sum(stop - start for of_file in ranges.values() for start, stop in of_file)
+        threads = _threads_for(total, len(self.entries))
+
+        # Making room in the page cache costs the kernel as much as a fast disk takes to fill it.
+        def announce_part(part: int) -> None:
+            for number, of_file in ranges.items():
+                self.sources[number].announce(sorted(of_file)[(part - number) % threads :: threads])
+
+        parallel.on_threads(announce_part, range(threads))
+        return total
 
     def checked_addresses(self) -> np.ndarray | None:
         """Where each record is in memory, once all keys and headers are seen there. None unless all are mapped."""
@@ -195,8 +207,7 @@ class _Batch:
             for i in (counts[part] < out.shape[1]).nonzero()[0].tolist():
                 out[part.start + i, counts[part.start + i] :] = pad
 
-        threads = min(len(out), out.nbytes // _BYTES_PER_THREAD)
-        threads = min(threads, parallel.get_threads()) if threads > 1 else 1
+        threads = _threads_for(out.nbytes, len(out))
         bounds = [len(out) * i // threads for i in range(threads + 1)]
         parallel.on_threads(decode_part, list(map(slice, bounds, bounds[1:])))
 
@@ -223,6 +234,7 @@ def read_batch(
     pad: Any,
     dtype: Any,
     out: Any,
+    allocate: Any = np.empty,
 ) -> tuple[np.ndarray, np.ndarray]:
     if not len(rows):
         raise UsageError("a batch needs at least one key")
@@ -241,7 +253,7 @@ def read_batch(
     stored = dtypes[0] if len(dtypes) == 1 else np.result_type(*dtypes)
     if normalizer is not None:
         stored = normalizer.dtype(stored)
-    out = output(shape, stored, dtype, out)
+    out = output(shape, stored, dtype, out, allocate)
     pad = _pad_value(pad, out.dtype)
     if normalizer is None:
         batch.decode(out[:, None] if trailing is None else out, pad)

@@ -250,10 +250,12 @@ def select(place: Any, index: tuple[Any, ...]) -> Any:
     return frozen(sliced(place.values(start, stop), (first, *index[1:])))
 
 
-def output(shape: tuple[int, ...], stored: np.dtype, dtype: Any, out: Any) -> np.ndarray:
+def output(
+    shape: tuple[int, ...], stored: np.dtype, dtype: Any, out: Any, allocate: Any = np.empty
+) -> np.ndarray:
     """The array to read `stored` values into: a new one, or the caller's `out` once it is seen to fit."""
     if out is None:
-        return np.empty(shape, _result_dtype(stored, dtype))
+        return allocate(shape, _result_dtype(stored, dtype))
     if not isinstance(out, np.ndarray):
         raise UsageError(
             f"out= must be a NumPy array, not {type(out).__name__}; for a tensor pass tensor.numpy()"

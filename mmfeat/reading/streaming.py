@@ -211,7 +211,7 @@ def stream(source: Any, **options: Any) -> Iterator[tuple[str, Any]]:
     ----------
     source
         ``ark:-``, ``ark:command |``, ``scp:-``, a binary file object, or anything that `mmfeat.open` takes.
-        Archives may be gzipped, may repeat keys, and get no sidecar.
+        An archive of arrays may be gzipped, may repeat keys, and gets no sidecar.
     **options
         Those of `mmfeat.open`.
 

@@ -173,9 +173,8 @@ class MappedSource(Source):
         elif self.cold:
             self.cold -= 1
         else:
-            self.due = (
-                self._sound_until
-            )  # A read that does meet the disk lasts past this, so the next is timed.
+            # A read that does meet the disk lasts past this, so the next one is timed.
+            self.due = self._sound_until
         return self.map, 0
 
     def observe(self, slow: bool, reads: int = 1) -> None:
@@ -199,7 +198,7 @@ class MappedSource(Source):
     def announce(self, ranges: list[tuple[int, int]]) -> None:
         for start, stop in ranges:
             for at in range(start & -PAGE, stop, _ADVICE_STEP):
-                self.map.madvise(mmap.MADV_WILLNEED, at, min(stop - at, _ADVICE_STEP))
+                maps.advise(self.map.address + at, min(stop - at, _ADVICE_STEP), mmap.MADV_WILLNEED)
 
 
 def open_source(path: str, expected: Version | None, io: str) -> MappedSource | PreadSource:

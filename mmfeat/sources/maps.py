@@ -16,7 +16,11 @@ from .base import Buffer
 MAX_LIVE_MAPS = 40_000
 _MAP_FIXED = 0x10
 
-_libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_libc = ctypes.CDLL(None, use_errno=True)
+advise = _libc.madvise
+"""`madvise(address, nbytes, advice)`. Unlike the method of a map, it lets other threads run."""
+advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc_mmap = _libc.mmap
 _libc_mmap.restype = ctypes.c_void_p
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
