@@ -135,7 +135,7 @@ def through_loader(workers: int, batch_size: int = 128) -> Result:
         assert shape == [batch_size, 200, 80]
         return seconds
 
-    return in_turn({who: functools.partial(measure, who) for who in (US, "kaldi_native_io")}, rounds=2)
+    return in_turn({who: functools.partial(measure, who) for who in (US, "kaldi_native_io")}, rounds=3)
 
 
 target("`DataLoader` with 2 workers, 200-frame CM crops, each", 5)(lambda: through_loader(2))

@@ -5,8 +5,8 @@ Samplers hand the dataset positions, never keys, so a worker's memory does not g
 
 from __future__ import annotations
 
+import contextlib
 import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +16,6 @@ from .errors import UsageError, require
 from .reading.batches import load_kernels
 from .reading.joins import Join
 from .reading.store import Store
-from .sources.base import PAGE
-from .sources.maps import advise
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +25,6 @@ else:
 __all__ = ["Batch", "BucketSampler", "Dataset", "collate"]
 
 _SHARE_FROM = 1 << 16
-_POPULATE_WRITE = 23
 
 
 class Positions(list[int]):
@@ -52,6 +49,23 @@ class Batch(Sequence[dict[str, Any]]):
         return {"key" if name == "keys" else name: values[index] for name, values in self.fields.items()}
 
 
+class _Fields(dict[str, Any]):
+    """Pickles its small tensors by value: a worker would pass a shared file for each, at a far higher cost."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        small = [
+            name for name, value in self.items() if torch.is_tensor(value) and value.nbytes < _SHARE_FROM
+        ]
+        plain = [name for name in small if self[name].is_cpu and not self[name].requires_grad]
+        with contextlib.suppress(TypeError):  # A dtype that NumPy lacks.
+            return _with_tensors, (dict(self) | {name: self[name].numpy() for name in plain}, plain)
+        return dict, (dict(self),)
+
+
+def _with_tensors(fields: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    return fields | {name: torch.from_numpy(fields[name]) for name in names}
+
+
 def collate(batch: Batch) -> dict[str, Any]:
     """The `collate_fn` for a `Dataset`.
 
@@ -62,7 +76,7 @@ def collate(batch: Batch) -> dict[str, Any]:
         raise UsageError(
             "collate needs a Dataset itself; open several sources as one store rather than concatenate"
         )
-    return batch.fields
+    return _Fields(batch.fields)
 
 
 class _SharedMemory:
@@ -76,8 +90,6 @@ class _SharedMemory:
             self.tensor = torch.from_numpy(np.empty(shape, dtype))
         else:
             storage = torch.UntypedStorage._new_shared(nbytes)  # As PyTorch's own collation does.
-            if sys.platform == "linux":  # One call instead of a fault for every page.
-                advise(storage.data_ptr() & -PAGE, nbytes, _POPULATE_WRITE)
             self.tensor = like.set_(storage).view(shape)
         return self.tensor.numpy()
 
