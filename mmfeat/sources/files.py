@@ -21,13 +21,15 @@ _RECHECK, _RECHECK_LARGE, _LARGE = 25e-6, 150e-6, 64 << 20
 _TIGHT_AFTER = 16
 # Touching a page takes longer than this only if it had to come from the disk.
 _SLOW_TOUCH = 25e-6
-_ADVICE_SECONDS_PER_BYTE = 4e-11
+_ADVICE_SECONDS_PER_BYTE = 1e-10
 # So many fast reads in a row end the announcements, which cost a warm read more than all else.
 _PATIENCE = 64
 # A pass in file order is left to the kernel's own read-ahead, whose large pages make it twice as fast.
 _IN_ORDER_AFTER = 3
 # The kernel cuts a longer announcement down to the device's request size.
 _ADVICE_STEP = 1 << 20
+# From this size on, letting other threads run is worth the slower call.
+_LONG_ADVICE = 1 << 17
 _MAX_PREAD = 1 << 30
 MAX_DESCRIPTORS = 32
 """How many files, of all that are read without a map, the process keeps open."""
@@ -35,7 +37,7 @@ MAX_DESCRIPTORS = 32
 
 def came_from_disk(seconds: float, ranges: int, announced: int) -> bool:
     """Whether touching `ranges`, after announcing so many bytes, took too long for the page cache."""
-    return seconds > _SLOW_TOUCH + ranges * 2e-6 + announced * _ADVICE_SECONDS_PER_BYTE
+    return seconds > _SLOW_TOUCH + ranges * 3e-6 + announced * _ADVICE_SECONDS_PER_BYTE
 
 
 class _Descriptor:
@@ -197,7 +199,11 @@ class MappedSource(Source):
 
     def announce(self, ranges: list[tuple[int, int]]) -> None:
         for start, stop in ranges:
-            for at in range(start & -PAGE, stop, _ADVICE_STEP):
+            start &= -PAGE
+            if 0 < stop - start < _LONG_ADVICE:
+                self.map.madvise(mmap.MADV_WILLNEED, start, stop - start)
+                continue
+            for at in range(start, stop, _ADVICE_STEP):
                 maps.advise(self.map.address + at, min(stop - at, _ADVICE_STEP), mmap.MADV_WILLNEED)
 
 
