@@ -30,6 +30,11 @@ def owned(value: Any) -> Any:
     return value
 
 
+def copy_plain(codec: Codec, buffer: Buffer, pos: int, rows: int, cols: int) -> np.ndarray:
+    """`owned` for a plain, native record, without making a memmap only to copy it."""
+    return np.ndarray(codec.shape(rows, cols), codec.dtype, buffer, pos + codec.head).copy()
+
+
 def frozen(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         value.setflags(False)  # type: ignore[call-arg]  # Twice as fast as by keyword.
@@ -146,8 +151,7 @@ class Place:
         """The whole value as the caller's own."""
         codec, height, width = self.codec, self.height, self.width
         if codec.is_plain and codec.dtype.isnative and (height, width) == (self.rows, self.cols):
-            buffer, pos = self.fetch(None)
-            return np.ndarray(codec.shape(height, width), codec.dtype, buffer, pos + codec.head).copy()
+            return copy_plain(codec, *self.fetch(None), height, width)
         return owned(self.whole())
 
     def stored(self) -> bytes:

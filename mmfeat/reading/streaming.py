@@ -10,8 +10,6 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-import numpy as np
-
 from .. import formats
 from ..errors import Damage, FormatError, UsageError, file_error, warn
 from ..formats import lists
@@ -24,7 +22,7 @@ from ..sources.base import Buffer, Source
 from ..sources.pipes import PipeSource, command_pipe
 from ..specifiers import split_specifier
 from .opening import open_with
-from .place import owned
+from .place import copy_plain, owned
 
 Streamed = tuple[str, Any]
 """A key and its `Place`, or its `_Arrived`."""
@@ -42,9 +40,7 @@ class _Arrived:
     def own(self) -> Any:
         codec, _, rows, cols = self._record
         if codec.is_plain and codec.dtype.isnative:
-            return np.ndarray(
-                codec.shape(rows, cols), codec.dtype, self._buffer, self._pos + codec.head
-            ).copy()
+            return copy_plain(codec, self._buffer, self._pos, rows, cols)
         try:
             return owned(self._record.decode(self._buffer, self._pos))
         except Damage as damage:
