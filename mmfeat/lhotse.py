@@ -11,10 +11,10 @@ import numpy as np
 
 from .errors import StaleIndexError, require
 from .formats.listing import encode_key
+from .reading.contents import Contents
+from .reading.copies import read
 from .reading.locations import place_at
-from .reading.opening import as_store
-from .reading.place import read
-from .reading.store import Store
+from .reading.opening import as_contents
 
 if TYPE_CHECKING:
     from lhotse.features import io as backends
@@ -27,8 +27,8 @@ _LOCATION = re.compile(r".*(?::\d+|\]|\|)\Z", re.DOTALL)
 
 
 @functools.lru_cache(maxsize=1024)
-def _store(path: str, cwd: str) -> Store:
-    return as_store(path, {})
+def _opened(path: str, cwd: str) -> Contents:
+    return as_contents(path)
 
 
 @backends.register_reader
@@ -52,10 +52,10 @@ class MmfeatReader(backends.FeaturesReader):
             return read(place_at(path, encode_key(key)), *rows, self.dtype, None)
         name = path, "" if path.startswith("/") else os.getcwd()
         try:
-            return read(_store(*name)._place(key), *rows, self.dtype, None)
+            return read(_opened(*name).place(key), *rows, self.dtype, None)
         except StaleIndexError:
-            _store.cache_clear()  # A manifest names files, not versions of them.
-            return read(_store(*name)._place(key), *rows, self.dtype, None)
+            _opened.cache_clear()  # A manifest names files, not versions of them.
+            return read(_opened(*name).place(key), *rows, self.dtype, None)
 
     def _is_location(self) -> bool:
         return bool(_LOCATION.match(self.storage_path))

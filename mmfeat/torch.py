@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .errors import UsageError, require
-from .reading.batches import load_kernels
+from .reading.batches import Request, load_kernels
 from .reading.joins import Join
-from .reading.store import Store
+from .reading.store import Store, contents_of
 
 if TYPE_CHECKING:
     import torch
@@ -132,7 +132,8 @@ class Dataset(torch.utils.data.Dataset):
     ) -> None:
         self.stores = dict(store.stores) if isinstance(store, Join) else {"data": store}
         self.frames, self.seed, self.dtype = frames, seed, dtype
-        self._first = next(iter(self.stores.values()))
+        self._parts = {name: contents_of(each) for name, each in self.stores.items()}
+        self._first = next(iter(self._parts.values()))
         self._pads = pad if isinstance(pad, Mapping) else dict.fromkeys(self.stores, pad)
         if unknown := {*self._pads, *(crop or ())} - self.stores.keys():
             raise UsageError(f"there is no store {min(unknown)!r}; the stores are {', '.join(self.stores)}")
@@ -140,7 +141,7 @@ class Dataset(torch.utils.data.Dataset):
             raise UsageError(f"frames={frames} must be positive")
         # In shared memory, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
-        models = {name: each._place(each.key_at(0)) for name, each in self.stores.items() if len(each)}
+        models = {name: each.place(each.key_at(0)) for name, each in self._parts.items() if len(each)}
         self._reals = {name for name, place in models.items() if place.dtype.kind == "f"}
         self._text = {name for name, place in models.items() if not place.codec.is_array}
         self._cropped: Sequence[str] = ()
@@ -148,7 +149,7 @@ class Dataset(torch.utils.data.Dataset):
             timed = [name for name, place in models.items() if place.codec.is_array and place.codec.ndim]
             self._cropped = crop or self._in_step(timed)
             for name in self._cropped:
-                self.stores[name]._reader.resolved()  # Here, once, rather than in every worker.
+                self._parts[name].reader.resolved()  # Here, once, rather than in every worker.
         load_kernels(place.codec for place in models.values())
 
     def _in_step(self, names: list[str]) -> list[str]:
@@ -175,8 +176,8 @@ class Dataset(torch.utils.data.Dataset):
         return len(self._first)
 
     def _starts(self, positions: np.ndarray, epoch: int) -> np.ndarray:
-        store = self.stores[self._cropped[0]]
-        heights = store._reader.describe(store._selection.take(positions)).extents()[1]
+        part = self._parts[self._cropped[0]]
+        heights = part.reader.describe(part.selection.take(positions)).extents()[1]
         salt = _mix(_mix(np.array([self.seed % 2**64], np.uint64) + np.uint64(1)) + np.uint64(epoch))
         choices = np.maximum(heights - self.frames, 0).astype(np.uint64) + np.uint64(1)
         return (_mix(_mix(positions.astype(np.uint64)) ^ salt) % choices).astype(np.int64)
@@ -187,21 +188,21 @@ class Dataset(torch.utils.data.Dataset):
             raise IndexError(f"a position is outside a dataset of {len(self)} records")
         positions = positions % (len(self) or 1)
         first = self._first
-        batch: dict[str, Any] = {"keys": first._reader.index.whole().names(first._selection.take(positions))}
+        batch: dict[str, Any] = {"keys": first.index.whole().names(first.selection.take(positions))}
         starts = None
         if self._cropped:
             starts = self._starts(
                 positions, indices.epoch if isinstance(indices, Positions) else int(self._epoch)
             )
             batch["starts"] = torch.from_numpy(starts)
-        for name, store in self.stores.items():
+        for name, part in self._parts.items():
             if name in self._text:
-                batch[name] = [store[key] for key in batch["keys"]]
+                batch[name] = [part.value(key) for key in batch["keys"]]
                 continue
             window = (starts, self.frames) if name in self._cropped else (None, None)
             dtype = self.dtype if name in self._reals else None
-            rows, pad, memory = store._selection.take(positions), self._pads.get(name, 0), _SharedMemory()
-            _, lengths = store._batch_rows(rows, *window, pad, dtype, None, memory)
+            rows, pad, memory = part.selection.take(positions), self._pads.get(name, 0), _SharedMemory()
+            _, lengths = part.batch(rows, Request(*window, pad, dtype, None, memory))
             batch[name] = memory.tensor
             batch["lengths" if name == "data" else f"{name}_lengths"] = torch.from_numpy(lengths)
         return Batch(batch)

@@ -51,7 +51,7 @@ def test_damage_in_a_mapped_sidecar_is_found_when_touched():
     write_ark("a.ark", values)
     mmfeat.index("a.ark")
     good = Path("a.ark.mmidx").read_bytes()
-    table = mmfeat.open("a.ark")._reader.index.table
+    table = mmfeat.open("a.ark")._contents.index.table
     assert table.sidecar.mapped and not table.sidecar.trusted
     row, slot = (
         table.sidecar.start("rows") + 56 * 12_000,
@@ -117,7 +117,7 @@ def test_unwritable_places(monkeypatch, tmp_path, code):
 
     monkeypatch.setattr(os, "replace", failing)
     assert_right(mmfeat.open("a.ark"), VALUES)
-    assert os.listdir() == ["a.ark"] and mmfeat.open("a.ark")._reader.index.found == "fresh"
+    assert os.listdir() == ["a.ark"] and mmfeat.open("a.ark")._contents.index.found == "fresh"
     refused.append("everywhere")
     os.utime("a.ark", (1, 1))
     with pytest.warns(mmfeat.MmfeatWarning, match="MMFEAT_INDEX_DIR"):

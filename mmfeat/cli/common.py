@@ -12,8 +12,8 @@ from typing import Any
 
 from ..errors import Error, UsageError, printable, require
 from ..formats.listing import encode_key
-from ..reading.opening import as_store
-from ..reading.store import Store
+from ..reading.opening import as_contents
+from ..reading.store import Store, contents_of
 
 _OPTIONS = ("format", "column", "root", "renamed", "index_dir", "salvage", "duplicates", "allow_pipes", "io")
 
@@ -44,12 +44,12 @@ def open_options(args: Namespace, column: str | None = None) -> dict[str, Any]:
 
 
 def open_store(args: Namespace, column: str | None = None) -> Store:
-    return as_store(args.files, open_options(args, column))
+    return Store(as_contents(args.files, **open_options(args, column)))
 
 
 def open_table(args: Namespace, path: str, **options: Any) -> Store:
     """A small side file, such as a utt2spk."""
-    return as_store(path, {"index_dir": args.index_dir, **options})
+    return Store(as_contents(path, index_dir=args.index_dir, **options))
 
 
 def listed_keys(path: str) -> list[str]:
@@ -62,8 +62,8 @@ def listed_keys(path: str) -> list[str]:
 def require_keys(store: Store, keys: Iterable[str]) -> None:
     """A person typed these, so a missing one is worth sorting the keys to suggest its neighbours."""
     if missing := [key for key in keys if key not in store]:
-        store._reader.index.ordered()
-        raise store._missing(missing)
+        contents_of(store).index.ordered()
+        raise contents_of(store).missing(missing)
 
 
 @contextlib.contextmanager

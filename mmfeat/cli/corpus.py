@@ -18,7 +18,7 @@ from ..atomic import replacing
 from ..errors import UsageError, printable
 from ..formats.kaldi import records
 from ..formats.lists import NoSuchColumn
-from ..reading.store import Store
+from ..reading.store import Store, contents_of
 from ..writing.destinations import Destination, destination, refuse_existing
 from .common import (
     as_json,
@@ -76,7 +76,7 @@ def _columns(args: Namespace) -> dict[str | None, Store]:
 
 def _normalized(args: Namespace, store: Store, column: str | None) -> Store:
     saved: Any = open_table(args, args.normalize, root=args.root)
-    table = saved._reader.index.table
+    table = contents_of(saved).index.table
     is_tts = table.header["formats"] == ["npz"]
     if is_tts:
         saved = mmfeat.Stats.from_tts(saved, column or "inputs")

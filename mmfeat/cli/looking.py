@@ -15,7 +15,7 @@ from ..formats.kaldi import audio
 from ..formats.kaldi.examples import Example
 from ..formats.sparse import Sparse
 from ..reading.reader import CHUNK
-from ..reading.store import Store
+from ..reading.store import Store, contents_of
 from .common import as_json, listed_keys, open_store, require_keys, write_lines
 
 _SPREAD = {"min": 0, "5%": 5, "median": 50, "95%": 95, "max": 100}
@@ -30,7 +30,7 @@ def _tally(values: np.ndarray, name: Any = int) -> dict[Any, int]:
 
 def _seconds(store: Store, frame_shift: float) -> float | None:
     """Audio has its rate; features have the frame shift; for anything else time means nothing."""
-    described = store._describe()
+    described = contents_of(store).describe()
     codecs, lengths = described.codecs, store.lengths
     timed = np.array([audio.is_audio(codec) for codec in codecs])[described.entries["codec"]]
     framed = [bool(codec) and (codec.ndim == 2 or codec.name.endswith("ints")) for codec in codecs]
@@ -42,9 +42,9 @@ def _seconds(store: Store, frame_shift: float) -> float | None:
 
 
 def _summary(store: Store, frame_shift: float) -> dict[str, Any]:
-    index = store._reader.index
+    index = contents_of(store).index
     found = index.found
-    described = store._describe()
+    described = contents_of(store).describe()
     _, lengths, _, widths = described.extents()
     numbers, codecs = described.entries["codec"], described.codecs
     has_width = np.array([bool(codec) and codec.ndim > 1 for codec in codecs])[numbers]
@@ -92,10 +92,11 @@ def ls(args: Namespace) -> None:
     """List keys and shapes, from the index alone."""
     store = open_store(args)
     store = store if args.prefix is None else store.prefix(args.prefix)
-    described = store._describe()
+    contents = contents_of(store)
+    described = contents.describe()
     _, heights, _, widths = described.extents()
-    for at, rows in zip(range(0, len(store), CHUNK), store._selection.chunks(), strict=True):
-        keys = store._reader.index.whole().names(rows)
+    for at, rows in zip(range(0, len(store), CHUNK), contents.selection.chunks(), strict=True):
+        keys = contents.index.whole().names(rows)
         columns = (
             column[at : at + CHUNK].tolist() for column in (heights, widths, described.entries["codec"])
         )
@@ -186,7 +187,7 @@ def cat(args: Namespace) -> None:
         store = store.subset(keys)
     if sys.stdout.isatty() and not args.text:
         raise UsageError("an archive is binary; send it to a pipe or a file, or add --text")
-    for item in archive_records(store, args.compress, args.text):
+    for item in archive_records(contents_of(store), args.compress, args.text):
         pieces = [item.data] if isinstance(item, StoredRun) else [archive_key(item[0]), b" ", *item[2]]
         if args.text and sys.stdout.isatty():
             write_lines(b"".join(pieces).decode("utf-8", "surrogateescape").splitlines())

@@ -153,6 +153,9 @@ class Table:
     def entry(self, row: int) -> Entry:
         return _unpack_entry(self._buffer, self._rows_at + row * _ENTRY_SIZE)
 
+    def entries(self, rows: range | np.ndarray) -> np.ndarray:
+        return self.rows[rows.start : rows.stop] if isinstance(rows, range) else self.rows.take(rows)
+
     def key_of(self, entry: Entry) -> bytes:
         start = self._keys_at + entry[0]
         return self._buffer[start : start + entry[9]]

@@ -16,8 +16,8 @@ from ..indexing import sidecar
 from ..indexing.inputs import SUFFIX
 from ..options import Path
 from ..progress import Progress
-from ..reading.opening import as_store
-from ..reading.store import Store
+from ..reading.contents import Contents
+from ..reading.opening import as_contents
 from ..writing.copying import StoredRun, archive_record, archive_records, array_of
 from ..writing.destinations import WRITABLE, Destination, check_scp, destination, refuse_existing
 from ..writing.writer import Writer
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 
-def _copy_to_archive(store: Store, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
-    for item in archive_records(store, compress, writer.text, dtype):
+def _copy_to_archive(contents: Contents, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
+    for item in archive_records(contents, compress, writer.text, dtype):
         if isinstance(item, StoredRun):
             writer.write_run(item)
         else:
@@ -36,9 +36,9 @@ def _copy_to_archive(store: Store, writer: Writer, compress: int | None, dtype: 
         yield len(writer)
 
 
-def _copy_arrays(store: Store, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
+def _copy_arrays(contents: Contents, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
     lost: set[str] = set()
-    for key, place in store._places():
+    for key, place in contents.places():
         if writer.format == "ark":
             writer.write_encoded(key, *archive_record(place, compress, writer.text, dtype))
         else:
@@ -51,43 +51,43 @@ def _copy_arrays(store: Store, writer: Writer, compress: int | None, dtype: Any)
         warn(f"{writer.path}: the {writer.format} format has no place for the records' {min(lost)}")
 
 
-def _write_part(settings: dict[str, Any], dtype: Any, task: tuple[Store, str]) -> None:
-    store, path = task
+def _write_part(settings: dict[str, Any], dtype: Any, task: tuple[Contents, str]) -> None:
+    contents, path = task
     compress = settings["compress"]
     settings = settings | {"compress": compress or None}
     writer = Writer(path, **settings)
     try:
         copy = _copy_to_archive if writer.format == "ark" and not writer.is_folder else _copy_arrays
-        with Progress(os.path.basename(path), len(store), " records") as progress:
-            for done in copy(store, writer, compress, dtype):
+        with Progress(os.path.basename(path), len(contents), " records") as progress:
+            for done in copy(contents, writer, compress, dtype):
                 progress.reach(done)
         writer.close()
     finally:
         writer.abort(keep=False)
 
 
-def _check_keys_survive(store: Store, to: Destination, split: int | None) -> None:
-    if to.format in ("ark", "npz") or to.is_folder or (len(store) == 1 and not split):
+def _check_keys_survive(contents: Contents, to: Destination, split: int | None) -> None:
+    if to.format in ("ark", "npz") or to.is_folder or (len(contents) == 1 and not split):
         return
     numbered = to.format == "filetensor" and not split
-    if not (numbered and all(key.rpartition("/")[2] == str(i) for i, key in enumerate(store))):
+    if not (numbered and all(key.rpartition("/")[2] == str(i) for i, key in enumerate(contents))):
         raise UsageError(
-            f"{to.path}: a {to.format} file stores no keys, so those of {len(store)} records would be lost; "
+            f"{to.path}: a {to.format} file stores no keys, so those of {len(contents)} records would be lost; "
             f"write a folder, such as {formats.split_name(to.path)[0]}/, in the {to.format} format"
         )
 
 
-def _check_nothing_stale(store: Store, folder: str, suffix: str) -> None:
+def _check_nothing_stale(contents: Contents, folder: str, suffix: str) -> None:
     """Files of an earlier conversion must not pass for part of this one."""
     for name in os.listdir(folder) if os.path.isdir(folder) else ():
-        if name.endswith(suffix) and name.removesuffix(suffix) not in store:
+        if name.endswith(suffix) and name.removesuffix(suffix) not in contents:
             raise UsageError(
                 f"{folder}: {name} would be left among the new files; remove it, or write elsewhere"
             )
 
 
 def _write_split(
-    store: Store,
+    contents: Contents,
     paths: list[str],
     scp: str | None,
     write: Any,
@@ -97,7 +97,7 @@ def _write_split(
     """Old parts, which may be the source, stay until every new one is whole."""
     finals = list(map(os.path.realpath, paths))
     staged = list(map(scratch_name, finals)) if any(map(os.path.exists, finals)) else finals
-    tasks = [(store.shard(i, len(paths)), path) for i, path in enumerate(staged)]
+    tasks = [(contents.shard(i, len(paths)), path) for i, path in enumerate(staged)]
     try:
         list(parallel.run(write, tasks, executor, "converting"))
         if scp and os.path.exists(scp):
@@ -111,7 +111,7 @@ def _write_split(
             for leftover in path, *sidecar.places(path + SUFFIX, index_dir):
                 with contextlib.suppress(OSError):
                     os.unlink(leftover)
-    parts = [as_store(path, {"index_dir": index_dir}) for path in paths]
+    parts = [as_contents(path, index_dir=index_dir) for path in paths]
     if scp is not None:
         export_scp(parts, scp, sort=True)
 
@@ -155,10 +155,10 @@ def convert(
     executor
         Where to write the files of a split.
     """
-    store = as_store(source, {})
-    store = store if keys is None else store.subset(keys)
+    contents = as_contents(source)
+    contents = contents if keys is None else contents.subset(keys)
     to = destination(path, scp, text, format, raw)
-    _check_keys_survive(store, to, split)
+    _check_keys_survive(contents, to, split)
     if split is not None and (not isinstance(split, int) or split < 1 or to.is_folder):
         raise UsageError(f"split={split!r} must be a positive number of files, and cannot go with a folder")
     stem, ending = os.path.splitext(to.path)
@@ -166,16 +166,18 @@ def convert(
     if not overwrite:
         refuse_existing([*paths, to.scp])
     if to.is_folder:
-        _check_nothing_stale(store, to.path, suffix or WRITABLE[to.format].suffix)
-    index_dir = store._reader.index.options.index_dir
+        _check_nothing_stale(contents, to.path, suffix or WRITABLE[to.format].suffix)
+    index_dir = contents.index.options.index_dir
     settings = {"compress": compress, "text": to.text, "format": to.format, "raw": raw, "suffix": suffix}
     settings["index_dir"] = index_dir
     if split is None:
-        _write_part(settings | {"scp": to.scp}, dtype, (store, to.path))
+        _write_part(settings | {"scp": to.scp}, dtype, (contents, to.path))
         return paths
     if to.scp is not None:
         if to.format != "ark":
             raise UsageError(f"{to.path}: scp= is for Kaldi archives")
         check_scp(to.scp, paths)
-    _write_split(store, paths, to.scp, functools.partial(_write_part, settings, dtype), executor, index_dir)
+    _write_split(
+        contents, paths, to.scp, functools.partial(_write_part, settings, dtype), executor, index_dir
+    )
     return paths

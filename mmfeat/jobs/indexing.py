@@ -14,6 +14,7 @@ from ..errors import UsageError
 from ..formats.lists import location_of
 from ..indexing.table import DATA
 from ..options import Path, make_options
+from ..reading.contents import Contents
 from ..reading.opening import open_with
 from ..reading.store import Store
 from ..writing.destinations import check_scp
@@ -34,15 +35,15 @@ def index(source: Any, *, scp: Path | None = None, executor: Executor | None = N
     executor
         Where to scan the files, if there are several.
     """
-    store = open_with(source, make_options(**options), executor)
-    store._reader.resolved(executor)
+    contents = open_with(source, make_options(**options), executor)
+    contents.reader.resolved(executor)
     if scp is not None:
-        export_scp([store], os.fsdecode(scp))
-    return store
+        export_scp([contents], os.fsdecode(scp))
+    return Store(contents)
 
 
-def _scp_lines(store: Store) -> Iterator[bytes]:
-    reader = store._reader
+def _scp_lines(contents: Contents) -> Iterator[bytes]:
+    reader = contents.reader
     index, table = reader.index, reader.index.whole()
     records_in = np.bincount(table.rows["file"])
 
@@ -58,8 +59,8 @@ def _scp_lines(store: Store) -> Iterator[bytes]:
         relative = not any(os.path.isabs(text.rpartition(":")[2]) for text in reader.texts)
         return location_of(os.path.relpath(path, index.options.cwd) if relative else path)
 
-    for rows in store._selection.chunks():
-        entries = table.rows[rows.start : rows.stop]  # type: ignore[union-attr]
+    for rows in contents.selection.chunks():
+        entries = table.entries(rows)
         columns = (entries[name].tolist() for name in ("file", "offset", "lead"))
         for key, file, offset, lead in zip(table.packed_keys(rows).split(b"\0"), *columns, strict=False):
             if lead:
@@ -70,10 +71,9 @@ def _scp_lines(store: Store) -> Iterator[bytes]:
                 raise UsageError(f"the key {key!r} holds whitespace, so no scp can name it")
 
 
-def export_scp(stores: Iterable[Store], scp: str, *, sort: bool = False) -> None:
-    stores = list(stores)
-    inputs = [store._reader.index.inputs for store in stores]
+def export_scp(parts: list[Contents], scp: str, *, sort: bool = False) -> None:
+    inputs = [part.index.inputs for part in parts]
     check_scp(scp, (each.path(number) for each in inputs for number in range(len(each.names))))
-    lines: Iterable[bytes] = (line for store in stores for line in _scp_lines(store))
+    lines: Iterable[bytes] = (line for part in parts for line in _scp_lines(part))
     with replacing(os.path.realpath(scp)) as file:
         file.writelines(sorted(lines) if sort else lines)

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ..reading.store import Store
+from ..reading.contents import Contents
 
 _RECORDS_PER_SHARD = 256
 _MAX_SHARDS = 256
 PIECE_BYTES = 1 << 24
 
 
-def shards_of(store: Store) -> list[Store]:
+def shards_of(contents: Contents) -> list[Contents]:
     """The parts depend on the store alone, so the result is the same on any executor."""
-    count = min(_MAX_SHARDS, -(-len(store) // _RECORDS_PER_SHARD))
-    return [store.shard(i, count) for i in range(count)]
+    count = min(_MAX_SHARDS, -(-len(contents) // _RECORDS_PER_SHARD))
+    return [contents.shard(i, count) for i in range(count)]
 
 
 def pieces_of(place: Any) -> Iterator[Any]:

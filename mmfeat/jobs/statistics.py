@@ -14,7 +14,9 @@ from ..errors import FormatError, MissingKeyError, UsageError
 from ..formats.kaldi.audio import is_audio
 from ..moments import GroupedStats, Stats
 from ..options import Path
-from ..reading.opening import as_store
+from ..reading.batches import Request
+from ..reading.contents import Contents
+from ..reading.opening import as_contents
 from ..reading.store import Store
 from .shards import PIECE_BYTES, pieces_of, shards_of
 
@@ -37,40 +39,37 @@ class _Sums:
         )
 
 
-def _vectors_at_once(chunk: Store) -> np.ndarray | None:
-    first = chunk._place(chunk.key_at(0))
+def _vectors_at_once(chunk: Contents) -> np.ndarray | None:
+    first = chunk.place(chunk.key_at(0))
     codec = first.codec
     if codec.ndim != 1 or not codec.is_array or is_audio(codec) or len(chunk) * first.nbytes > PIECE_BYTES:
         return None
-    same_size = (chunk.lengths == first.height).all()
-    return chunk._batch_rows(chunk._selection.array(), None, None, 0, None, None)[0] if same_size else None
+    same_size = (chunk.lengths() == first.height).all()
+    return chunk.batch(chunk.selection.array(), Request())[0] if same_size else None
 
 
-def _pieces(store: Store, together: bool) -> Iterator[tuple[str, np.ndarray]]:
+def _pieces(shard: Contents, together: bool) -> Iterator[tuple[str, np.ndarray]]:
     """Each record's rows, a bounded number at a time. A vector is one row, and may come with others."""
-    for rows in store._selection.chunks():
-        chunk = store._with_rows(rows)
+    for chunk in shard.chunks():
         if together and (vectors := _vectors_at_once(chunk)) is not None:
             yield chunk.key_at(0), vectors
             continue
-        for key, place in chunk._places():
+        for key, place in chunk.places():
             codec = place.codec
             if not (codec.is_array and codec.ndim) or place.dtype.kind not in "biuf":
                 raise UsageError(f"{key!r} is a {codec.name} record, which has no columns of numbers")
             if codec.ndim == 1:
-                yield (
-                    key,
-                    np.asarray(place.whole())[:, None] if is_audio(codec) else np.asarray(place.whole()),
-                )
+                values = np.asarray(place.whole())
+                yield key, values[:, None] if is_audio(codec) else values
             else:
                 yield from ((key, np.asarray(piece)) for piece in pieces_of(place))
 
 
-def _of_shard(by: Mapping[str, Any] | None, store: Store) -> dict[Any, tuple[str, Stats]]:
+def _of_shard(by: Mapping[str, Any] | None, shard: Contents) -> dict[Any, tuple[str, Stats]]:
     from ..moment_kernels import accumulate
 
     groups: dict[Any, _Sums] = {}
-    for key, values in _pieces(store, by is None):
+    for key, values in _pieces(shard, by is None):
         if not values.size:
             continue
         if by is not None and key not in by:
@@ -86,7 +85,7 @@ def _of_shard(by: Mapping[str, Any] | None, store: Store) -> dict[Any, tuple[str
         sums.count += len(values)
     if not all(np.isfinite(sums.squares).all() for sums in groups.values()):
         key = next(
-            (key for key, values in _pieces(store, False) if not np.isfinite(values).all()), "a record"
+            (key for key, values in _pieces(shard, False) if not np.isfinite(values).all()), "a record"
         )
         raise FormatError(
             f"{key!r} holds NaN or infinity, so there are no statistics; mmfeat verify lists them all"
@@ -120,18 +119,18 @@ def stats(source: Any, *, by: Any = None, executor: Executor | None = None, **op
     executor
         Where to read the shards. The result does not depend on it.
     """
-    store = as_store(source, options)
+    contents = as_contents(source, **options)
     if isinstance(by, str | os.PathLike):
-        by = as_store(by, {"format": "token", "index_dir": store._reader.index.options.index_dir})
+        by = Store(as_contents(by, format="token", index_dir=contents.index.options.index_dir))
     totals: dict[Any, tuple[str, Stats]] = {}
-    for part in parallel.run(functools.partial(_of_shard, by), shards_of(store), executor, "statistics"):
+    for part in parallel.run(functools.partial(_of_shard, by), shards_of(contents), executor, "statistics"):
         for group, (key, more) in part.items():
             first, so_far = totals.get(group) or (key, Stats(0, more.mean, more.var))
             if len(more.mean) != len(so_far.mean):
                 raise _widths_differ(key, len(more.mean), first, len(so_far.mean))
             totals[group] = first, so_far + more
     if not totals:
-        raise UsageError(f"{store._reader.index.inputs.anchor}: there are no rows to take statistics of")
+        raise UsageError(f"{contents.anchor}: there are no rows to take statistics of")
     if by is None:
         return totals[None][1]
     grouped = GroupedStats({group: total for group, (_, total) in totals.items()})

@@ -15,10 +15,9 @@ from ..formats.sparse import Sparse
 from ..indexing.catalog import Index, find_sidecar
 from ..indexing.inputs import Inputs, as_texts, find_inputs
 from ..indexing.sidecar import DamagedSidecar
-from ..indexing.table import Table
 from ..options import Options, make_options
+from ..reading.contents import Contents
 from ..reading.reader import Reader
-from ..reading.store import Store
 from .shards import pieces_of, shards_of
 
 if TYPE_CHECKING:
@@ -51,49 +50,43 @@ def _is_finite(value: Any) -> bool:
     )
 
 
-def _of_shard(store: Store) -> tuple[list[Problem], dict[int, tuple[int, list[str]]]]:
+def _of_shard(shard: Contents) -> tuple[list[Problem], dict[int, tuple[int, list[str]]]]:
     """The shard's problems, and for each width of its matrices their number and first keys."""
     problems: list[Problem] = []
     widths: dict[int, tuple[int, list[str]]] = {}
-    reader = store._reader
-    for rows in store._selection.chunks():
-        for key, row in zip(reader.index.whole().names(rows), rows, strict=True):
-            try:
-                table = reader.index.whole()
-                place = reader.place(table, int(row), table.entry(int(row)))
-                codec, height = place.codec, place.height
-                if not all(map(_is_finite, pieces_of(place))):
-                    problems.append(
-                        Problem("nonfinite", key, f"{place.source.path}: {key!r} holds NaN or infinity")
-                    )
-                if codec.ndim == 2 and height and codec.name not in _ANY_WIDTH:
-                    count, keys = widths.get(place.width, (0, []))
-                    widths[place.width] = count + 1, keys if count >= _KEYS_NAMED else [*keys, key]
-            except Error as error:
-                problems.append(
-                    Problem("missing" if isinstance(error, FileError) else "damage", key, str(error))
-                )
+    index = shard.index
+    for key, row in zip(shard, map(int, shard.selection.rows), strict=True):
+        try:
+            table = index.whole()
+            place = shard.place(key, (table, row, table.entry(row)))
+            if not all(map(_is_finite, pieces_of(place))):
+                message = f"{place.source.path}: {key!r} holds NaN or infinity"
+                problems.append(Problem("nonfinite", key, message))
+        except Error as error:
+            problems.append(Problem("missing" if isinstance(error, FileError) else "damage", key, str(error)))
+            continue
+        if place.codec.ndim == 2 and place.height and place.codec.name not in _ANY_WIDTH:
+            count, keys = widths.get(place.width, (0, []))
+            widths[place.width] = count + 1, keys if count >= _KEYS_NAMED else [*keys, key]
     return problems, widths
 
 
 def _sidecar_problems(inputs: Inputs, options: Options) -> Iterator[Problem]:
     table, state = find_sidecar(inputs, options)
-    try:
-        if table is not None:
+    if table is not None:
+        try:
             table.sidecar.check_all()
-    except DamagedSidecar as damage:
-        state = f"damaged: {table.sidecar.path} {damage}"  # type: ignore[union-attr]
+        except DamagedSidecar as damage:
+            state = f"damaged: {table.sidecar.path} {damage}"
     if state.startswith("damaged"):
         yield Problem("sidecar", None, f"{state.removeprefix('damaged: ')}; it has been built again")
 
 
-def _duplicates(table: Table, store: Store) -> Iterator[Problem]:
-    if table.header["duplicates"]:
-        for key, count in collections.Counter(iter(store)).items():
+def _duplicates(contents: Contents) -> Iterator[Problem]:
+    if contents.index.table.header["duplicates"]:
+        for key, count in collections.Counter(contents).items():
             if count > 1:
-                yield Problem(
-                    "duplicate", key, f"{store._reader.index.inputs.anchor}: {key!r} occurs {count} times"
-                )
+                yield Problem("duplicate", key, f"{contents.anchor}: {key!r} occurs {count} times")
 
 
 def _odd_widths(anchor: str, widths: dict[int, tuple[int, list[str]]]) -> Iterator[Problem]:
@@ -137,11 +130,11 @@ def verify(source: Any, *, executor: Executor | None = None, **options: Any) -> 
             *problems,
             Problem("missing" if isinstance(error, MissingFileError) else "damage", None, str(error)),
         ]
-    store = Store(Reader(texts, index))
+    contents = Contents(Reader(texts, index))
     problems += [Problem("damage", None, message) for message in index.damage()]
-    problems += _duplicates(index.whole(), store)
+    problems += _duplicates(contents)
     widths: dict[int, tuple[int, list[str]]] = {}
-    for found, more in parallel.run(_of_shard, shards_of(store), executor, "verifying"):
+    for found, more in parallel.run(_of_shard, shards_of(contents), executor, "verifying"):
         problems += found
         for width, (count, keys) in more.items():
             so_far, named = widths.get(width, (0, []))

@@ -14,10 +14,10 @@ from ..formats.kaldi import text
 from ..formats.listing import encode_key
 from ..options import Options, make_options
 from ..reading.archives import open_target
+from ..reading.contents import Contents
 from ..reading.locations import kept_source, place_at
 from ..reading.opening import open_with
 from ..reading.place import owned
-from ..reading.store import Store
 from ..reading.streaming import for_one_pass, from_archive, is_stream, records_of
 from ..sources.version import Version
 from .files import check_endian, open_like_kaldi, parse_specifier
@@ -86,14 +86,14 @@ def _scp_text(fname: Any, separator: str | None) -> bytes:
 class _Table:
     """An scp's store. One that is not a plain file lives in a temporary copy, and pickles as its text."""
 
-    def __init__(self, source: Store | bytes, options: Any) -> None:
+    def __init__(self, source: Contents | bytes, options: Any) -> None:
         self._arguments = source, options
         if isinstance(source, bytes):
             with tempfile.TemporaryDirectory(prefix="mmfeat-") as folder:
                 with open(path := os.path.join(folder, "given.scp"), "wb") as copy:
                     copy.write(source)
                 source = open_with(f"scp:{path}", options._replace(index_dir=folder))
-        self.store = source
+        self.contents = source
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Table, self._arguments
@@ -111,19 +111,19 @@ def _open_table(fname: Any, separator: str | None, in_order: bool = False, **giv
     if separator is not None or is_stream(fname):
         return _Table(_scp_text(fname, separator), options)
     path = os.fspath(fname)
-    store = open_with(path if path.endswith(".scp") else f"scp:{path}", options)
+    contents = open_with(path if path.endswith(".scp") else f"scp:{path}", options)
     if in_order:
-        store._reader.archives.opener = _kept
-    return _Table(store, options)
+        contents.reader.archives.opener = _kept
+    return _Table(contents, options)
 
 
 class _Loader(Mapping[str, Any]):
     def __init__(self, table: _Table) -> None:
         self._table = table
-        self._keys: Any = table.store
+        self._keys = table.contents
 
     def __getitem__(self, key: str) -> Any:
-        return self._table.store._own(key, _value)
+        return self._table.contents.value(key, _value, None)
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys
@@ -138,11 +138,11 @@ class _Loader(Mapping[str, Any]):
         return _Loader, (self._table,)
 
     def in_order(self) -> Iterator[tuple[str, Any]]:
-        return self._table.store._each(_value)
+        return self._table.contents.items(_value)
 
 
 class _SegmentLoader(_Loader):
-    def __init__(self, table: _Table, segments: Store) -> None:
+    def __init__(self, table: _Table, segments: Contents) -> None:
         super().__init__(table)
         self._keys = segments
         self._last: tuple[str, Any] = ("", None)
@@ -151,18 +151,18 @@ class _SegmentLoader(_Loader):
         return _SegmentLoader, (self._table, self._keys)
 
     def __getitem__(self, key: str) -> Any:
-        where = f"{self._keys._reader.index.inputs.anchor}: the segment {key!r}"
+        where = f"{self._keys.anchor}: the segment {key!r}"
         try:
-            recording, begin, end, *channel = self._keys[key]
+            recording, begin, end, *channel = self._keys.value(key)
             begin, end, channel = float(begin), float(end), [int(number) for number in channel]
         except ValueError:
             raise FormatError(f"{where} is not 'key recording start end [channel]'") from None
         # Neighbouring segments share a recording, which may be the output of a slow command.
         name, place = self._last
         if name != recording:
-            if recording not in self._table.store:
+            if recording not in self._table.contents:
                 raise MissingKeyError(f"{where} is of the recording {recording!r}, which the scp lacks")
-            self._last = _, place = recording, self._table.store._place(recording)
+            self._last = _, place = recording, self._table.contents.place(recording)
         if not (rate := place.meta().get("rate")):
             raise UsageError(f"{where} is of {recording!r}, which is not audio")
         seconds = place.height / rate

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,26 @@ from ..formats.kaldi import matrix
 from ..formats.listing import decode_key
 from ..sources.base import ranges_of
 from ..sources.files import came_from_disk
-from .place import SMALL_RECORD, Place, output
+from .copies import output
+from .place import SMALL_RECORD, Place
 from .reader import Described, Reader, batch_budget
 
 # Below this much output a thread costs more than it saves.
 _BYTES_PER_THREAD = 1 << 20
 
-
 # Several times quicker than the `any` method on a few values.
 _any = np.count_nonzero
+
+
+class Request(NamedTuple):
+    """The arguments of `Store.batch`, and what makes the array if there is no `out`."""
+
+    starts: Any = None
+    frames: Any = None
+    pad: Any = 0
+    dtype: Any = None
+    out: Any = None
+    allocate: Any = np.empty
 
 
 def _distinct(values: np.ndarray) -> list[int]:
@@ -226,16 +237,9 @@ def _pad_value(pad: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def read_batch(
-    reader: Reader,
-    rows: np.ndarray,
-    normalizer: Any,
-    starts: Any,
-    frames: Any,
-    pad: Any,
-    dtype: Any,
-    out: Any,
-    allocate: Any = np.empty,
+    reader: Reader, rows: np.ndarray, normalizer: Any, request: Request
 ) -> tuple[np.ndarray, np.ndarray]:
+    starts, frames, pad, dtype, out, allocate = request
     if not len(rows):
         raise UsageError("a batch needs at least one key")
     if frames is not None and not (isinstance(frames, int | np.integer) and frames >= 0):

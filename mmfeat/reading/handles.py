@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..formats.listing import decode_key
-from .place import read, select
+from .copies import read_whole
+from .slicing import select
 
 
 class _Handle:
@@ -86,7 +87,7 @@ class LazyArray(_Handle):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy:
-            return np.asarray(read(self._place, 0, None, None, None), dtype)
+            return np.asarray(read_whole(self._place), dtype)
         return np.asarray(select(self._place, ()), dtype)
 
     def __repr__(self) -> str:

@@ -11,7 +11,8 @@ import numpy as np
 from ..errors import MissingFileError, MissingKeyError, UsageError
 from ..formats.lists import COLUMNS, NoSuchColumn
 from ..options import Path
-from .opening import as_store
+from .contents import Contents
+from .opening import as_contents
 from .store import Store
 
 _DATA_FOLDER = {
@@ -22,14 +23,13 @@ _DATA_FOLDER = {
 }
 
 
-def rows_in(other: Store, store: Store) -> np.ndarray:
-    """For each key of `store`, its row in `other`, or -1."""
-    found = [np.empty(0, np.int64)]
-    for rows in store._selection.chunks():
-        keys = store._reader.index.whole().packed_keys(rows)
-        found.append(other._reader.find_packed(keys, len(rows)))  # type: ignore[arg-type]
+def _rows_in(other: Contents, first: Contents) -> np.ndarray:
+    """For each key of `first`, its row in `other`, or -1."""
+    found: list[Any] = [np.empty(0, np.int64)]
+    for chunk in first.selection.chunks():
+        found.append(other.reader.find_packed(first.index.whole().packed_keys(chunk), len(chunk)))
     rows = np.concatenate(found)
-    return np.where(other._selection.holds(rows), rows, -1)
+    return np.where(other.selection.holds(rows), rows, -1)
 
 
 class Join(Mapping[str, dict[str, Any]]):
@@ -91,10 +91,11 @@ def join(*, intersect: bool = False, **stores: Any) -> Join:
     """
     if not stores:
         raise UsageError("join needs at least one store, as in join(feats=a, ali=b)")
-    opened = {name: as_store(store, {}) for name, store in stores.items()}
+    opened = {name: as_contents(store) for name, store in stores.items()}
     (first_name, first), *others = opened.items()
-    rows = {first_name: first._selection.rows} | {name: rows_in(store, first) for name, store in others}
-    missing = {name: np.flatnonzero(rows[name] < 0) for name, _ in others}  # type: ignore[operator]
+    rows: dict[str, Any] = {name: _rows_in(other, first) for name, other in others}
+    rows[first_name] = first.selection.rows
+    missing = {name: np.flatnonzero(rows[name] < 0) for name, _ in others}
     if gaps := {name: positions for name, positions in missing.items() if len(positions)}:
         if not intersect:
             reports = (
@@ -106,9 +107,9 @@ def join(*, intersect: bool = False, **stores: Any) -> Join:
                 f"of the {len(first)} keys of {first_name}, {' and '.join(reports)}; "
                 "intersect=True keeps only the keys that all have"
             )
-        rows[first_name] = first._selection.array()
+        rows[first_name] = first.selection.array()
         rows = {name: np.delete(found, np.concatenate(list(gaps.values()))) for name, found in rows.items()}
-    return Join({name: store._with_rows(rows[name]) for name, store in opened.items()})
+    return Join({name: Store(each.with_rows(rows[name])) for name, each in opened.items()})
 
 
 def _list_columns(path: str, raw: Any, options: dict[str, Any]) -> dict[str, Store]:
@@ -118,9 +119,8 @@ def _list_columns(path: str, raw: Any, options: dict[str, Any]) -> dict[str, Sto
     stores = {}
     for column in COLUMNS:
         try:
-            stores[column] = as_store(
-                path, options | {"format": "lst", "column": column, "raw": raws.get(column)}
-            )
+            of_column = options | {"format": "lst", "column": column, "raw": raws.get(column)}
+            stores[column] = Store(as_contents(path, **of_column))
         except NoSuchColumn:
             if not stores or (isinstance(raw, Mapping) and column in raw):
                 raise
@@ -140,5 +140,7 @@ def open_joined(path: Path, *, intersect: bool = False, raw: Any = None, **optio
     paths = {name: os.path.join(path, file) for name, file in _DATA_FOLDER.items()}
     if not os.path.exists(paths["feats"]):
         raise MissingFileError(f"{path}: it has no feats.scp, so it is not a Kaldi data folder with features")
-    stores = {name: as_store(file, options) for name, file in paths.items() if os.path.exists(file)}
+    stores = {
+        name: Store(as_contents(file, **options)) for name, file in paths.items() if os.path.exists(file)
+    }
     return join(intersect=intersect, **stores)

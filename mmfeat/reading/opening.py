@@ -8,25 +8,26 @@ from typing import TYPE_CHECKING, Any, Literal
 from ..indexing.catalog import Index
 from ..indexing.inputs import as_texts, find_inputs
 from ..options import Options, Path, make_options
+from .contents import Contents
 from .reader import Reader
-from .store import Store
+from .store import Store, contents_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 
-def open_with(source: Any, options: Options, executor: Executor | None = None) -> Store:
+def open_with(source: Any, options: Options, executor: Executor | None = None) -> Contents:
     texts = as_texts(source)
     index = Index(find_inputs(texts, options), options, executor)
     index.report()
-    return Store(Reader(texts, index))
+    return Contents(Reader(texts, index))
 
 
-def as_store(source: Any, options: dict[str, Any]) -> Store:
+def as_contents(source: Any, **options: Any) -> Contents:
     """For functions that take a store, or whatever `open` takes."""
     if isinstance(source, Store) and options:
         raise TypeError(f"{min(options)}= is an option of mmfeat.open, and this store is already open")
-    return source if isinstance(source, Store) else open_with(source, make_options(**options))
+    return contents_of(source) if isinstance(source, Store) else open_with(source, make_options(**options))
 
 
 def open(
@@ -80,4 +81,4 @@ def open(
         If a file is damaged, unknown or refused, or a key occurs twice.
     """
     options = dict(locals())
-    return open_with(options.pop("source"), make_options(**options))
+    return Store(open_with(options.pop("source"), make_options(**options)))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
-from zlib import crc32
 
 import numpy as np
 
 from .. import parallel
-from ..errors import Damage, Error, StaleIndexError
+from ..errors import Error, StaleIndexError
 from ..formats.codec import Codec
 from ..formats.listing import decode_key, encode_key
 from ..indexing.catalog import Index
@@ -20,9 +19,8 @@ from ..indexing.table import Entry, Table
 from ..jit import Budget
 from ..options import Options
 from ..sources.base import PAGE
-from ..sources.maps import view
 from .archives import Archives
-from .place import MAX_ANNOUNCED_VIEW, Place, clip, frozen
+from .place import Place, clip
 from .targets import Targets
 
 if TYPE_CHECKING:
@@ -68,6 +66,14 @@ class Described(NamedTuple):
         return clip(self.table.ranges[self.rows].T, rows, cols)
 
 
+def _numbers(table: Table) -> dict[Codec, int]:
+    return {codec: number for number, codec in enumerate(table.codecs) if number}
+
+
+def _resolve_here(reader: Reader, rows: np.ndarray) -> Any:
+    return *reader.describe(rows)[2:], None
+
+
 def _resolve_elsewhere(recipe: Recipe, rows: np.ndarray) -> Any:
     reader = recipe.reopen()
     return *reader.describe(rows)[2:], reader.archives.seen()
@@ -78,7 +84,7 @@ class Reader:
         self.texts = texts
         self.index = index
         self.archives = Archives(index, seen)
-        self._sources = self.archives.sources
+        self.sources = self.archives.sources
         self._confirmed = False
 
     @functools.cached_property
@@ -88,47 +94,11 @@ class Reader:
     def recipe(self) -> Recipe:
         return Recipe(self.texts, self.index.options, self.index.identity, self.archives.seen())
 
-    def value(
-        self, table: Table, row: int, entry: Entry, now: float, own: Callable[[Place], Any] | None = None
-    ) -> Any:
-        """A whole record, read-only. This is `Place.whole` with the plain case spelled out, for speed.
-
-        With `own`, a plain matrix or vector is copied instead, and anything else is what `own` makes of it.
-        """
-        _, offset, nbytes, rows, cols, file, number, check, lead, _ = entry
-        source: Any = self._sources.get(file)
-        codec = None
-        if source is not None and table.ranges is None:
-            if number:
-                codec = table.codecs[number]
-            elif plain := self.targets.follower.glance(source, table.key_of(entry), offset):
-                (codec, nbytes, rows, cols), check, lead = plain
-        if codec is not None and nbytes <= MAX_ANNOUNCED_VIEW and ((rank := codec.plain_rank) or own is None):
-            if now <= source.due:
-                buffer, pos = source.map, offset
-            else:
-                buffer, base = source.window(offset - lead, offset + nbytes)
-                pos = offset - base
-            values = pos + codec.head
-            if crc32(buffer[pos - lead : values]) == check:
-                if rank:
-                    shape = (rows, cols) if rank == 2 else (rows,)
-                    if own is None:
-                        return view(buffer, values, shape, codec.dtype, None)
-                    return np.ndarray(shape, codec.dtype, buffer, values).copy()
-                try:
-                    return frozen(codec.decode(buffer, pos, nbytes, rows, cols, 0, rows))
-                except Damage as damage:
-                    raise self.place(table, row, entry).blame(damage) from None
-        place = self.place(table, row, entry)
-        return frozen(place.whole()) if own is None else own(place)
-
     def place(self, table: Table, row: int, entry: Entry, codec: Codec | None = None) -> Place:
         """Locate a row's record. `codec` goes with an entry that `describe` resolved."""
-        source = self._sources.get(entry[5]) or self.archives.open(entry[5])
-        if (
-            codec is None and table.sidecar is not self.index.table.sidecar
-        ):  # Opening the file may have shown the table stale.
+        source = self.sources.get(entry[5]) or self.archives.open(entry[5])
+        # Opening the file may have shown the table stale.
+        if codec is None and table.sidecar is not self.index.table.sidecar:
             table = self.index.whole()
             entry = table.entry(row)
         key = table.key_of(entry)
@@ -184,7 +154,7 @@ class Reader:
                 return self.describe(rows)
         if table.header["resolved"]:
             return Described(table, rows, entries, table.codecs)
-        codecs = {codec: number for number, codec in enumerate(table.codecs) if number}
+        codecs = _numbers(table)
         self.targets.resolve_many(table, rows, entries, codecs)
         return Described(table, rows, entries, [None, *codecs])
 
@@ -213,17 +183,15 @@ class Reader:
         everything: Any = slice(None)
         if table.header["resolved"]:
             return Described(table, everything, table.rows, table.codecs)
-        entries, codecs = (
-            table.rows.copy(),
-            {codec: number for number, codec in enumerate(table.codecs) if number},
-        )
+        entries, codecs = table.rows.copy(), _numbers(table)
         order = np.lexsort((entries["offset"], entries["file"]))
         tasks = np.array_split(
             order, max(-(-len(order) // _RESOLVED_AT_ONCE), min(len(table.files) - 1, 256), 1)
         )
-        function: Any = functools.partial(_resolve_elsewhere, self.recipe())
         if executor is None:
-            function = lambda rows: (*self.describe(rows)[2:], None)  # noqa: E731
+            function = functools.partial(_resolve_here, self)
+        else:
+            function = functools.partial(_resolve_elsewhere, self.recipe())
         results = parallel.run(function, tasks, executor, "reading shapes")
         for rows, (found, numbered, seen) in zip(tasks, results, strict=True):
             numbers = [0, *(codecs.setdefault(codec, len(codecs) + 1) for codec in numbered[1:])]

@@ -73,7 +73,7 @@ def for_one_pass(options: Options) -> Options:
 
 
 def _from_store(source: Any, options: Options) -> Iterator[Streamed]:
-    return open_with(source, for_one_pass(options))._places()
+    return open_with(source, for_one_pass(options)).places()
 
 
 def _from_copy(source: PipeSource, name: str, options: Options) -> Iterator[Streamed]:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from .base import Buffer
+from .base import PAGE, Buffer
 
 # Linux allows a process about 65,000 maps, and malloc needs its share of them.
 MAX_LIVE_MAPS = 40_000
+HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -21,16 +22,16 @@ advise = _libc.madvise
 """`madvise(address, nbytes, advice)`. Unlike the method of a map, it lets other threads run."""
 advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc_mmap = _libc.mmap
-_libc_mmap.restype = ctypes.c_void_p
+_libc_mmap.restype = ctypes.c_ssize_t
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc_munmap = _libc.munmap
+_libc_munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
-_new_array, _memmap = np.ndarray.__new__, np.memmap
+_memmap = np.memmap
 
 
-class _Unfinished(np.memmap):
-    """A memmap for the moment of its making, during which NumPy's Python hook would take half the time."""
-
-    __array_finalize__ = np.ndarray.__array_finalize__  # type: ignore[assignment]
+class _Unfinished(np.ndarray):
+    """A memmap for the moment of its making, during which that class's Python hooks would take most of the time."""
 
 
 class FileMap(mmap.mmap):
@@ -51,18 +52,39 @@ def can_map() -> bool:
     return len(_live) < MAX_LIVE_MAPS
 
 
+def _map(address: int | None, size: int, protection: int, flags: int, fd: int = -1) -> int:
+    placed = _libc_mmap(address, size, protection, flags, fd, 0)
+    if placed == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return placed
+
+
+def _reserve(size: int) -> FileMap:
+    """An anonymous range. A large one starts on a huge page's boundary, if no other thread gets there first.
+
+    Only then can the kernel map cached huge pages whole, which spares most page faults and TLB misses.
+    """
+    if size < 2 * HUGE_PAGE:
+        return FileMap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    # Python takes no address, but the kernel fills a gap from its top, so we leave one that ends well.
+    pages = -(-size // PAGE) * PAGE
+    room = _map(None, pages + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    gap = -room % HUGE_PAGE + pages
+    _libc_munmap(room, gap)
+    try:
+        return FileMap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    finally:
+        _libc_munmap(room + gap, pages + HUGE_PAGE - gap)
+
+
 def map_file(fd: int, size: int, path: str) -> FileMap:
     # Before Python 3.13, mmap.mmap keeps a duplicate of the descriptor. So we let it reserve and own
     # an anonymous range, and map the file over that.
-    mapped = FileMap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    mapped.filename = path
+    mapped = _reserve(size)
     mapped.address = address_of(mapped)
-    if (
-        _libc_mmap(mapped.address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd, 0)
-        != mapped.address
-    ):
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+    mapped.filename = path
+    _map(mapped.address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd)
     _live[mapped.address] = mapped
     return mapped
 
@@ -72,12 +94,12 @@ def address_of(buffer: Buffer) -> int:
 
 
 def view(
-    buffer: Buffer, pos: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None = None
+    buffer: Buffer, pos: int, shape: Any, dtype: np.dtype, strides: tuple[int, ...] | None = None
 ) -> np.ndarray:
     """An array over `buffer` with no copy: an `np.memmap` if the buffer is a file's map."""
     if type(buffer) is not FileMap:
         return np.ndarray(shape, dtype, buffer, pos, strides)
-    array: Any = _new_array(_Unfinished, shape, dtype, buffer, pos, strides)
+    array: Any = _Unfinished(shape, dtype, buffer, pos, strides)
     array._mmap = buffer
     array.filename = buffer.filename
     array.offset = pos

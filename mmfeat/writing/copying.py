@@ -11,8 +11,9 @@ from ..errors import UsageError
 from ..formats.codec import Codec, Record
 from ..formats.kaldi import matrix, records
 from ..formats.listing import checksums, decode_key
-from ..reading.place import Place, read
-from ..reading.store import Store
+from ..reading.contents import Contents
+from ..reading.copies import read
+from ..reading.place import Place
 
 _ENCODABLE_TEXT = ("text-matrix", "text-vector", "text-ints")
 _MATRICES = ("FM", "DM", "CM", "CM2", "CM3")
@@ -77,11 +78,11 @@ class StoredRun(NamedTuple):
     data: bytes
 
 
-def _stored_run(chunk: Store) -> StoredRun | None:
+def _stored_run(chunk: Contents) -> StoredRun | None:
     """All of a chunk at once, if its records are alike and stored under their own keys in one file."""
-    table, _, entries, codecs = chunk._reader.describe(chunk._selection.array())
+    table, _, entries, codecs = chunk.reader.describe(chunk.selection.array())
     alike = all((entries[field] == entries[field][0]).all() for field in ("file", "codec"))
-    codec, source = codecs[entries["codec"][0]], chunk._reader.archives.open(int(entries["file"][0]))
+    codec, source = codecs[entries["codec"][0]], chunk.reader.archives.open(int(entries["file"][0]))
     if not (
         alike
         and source.mapped
@@ -95,7 +96,7 @@ def _stored_run(chunk: Store) -> StoredRun | None:
     starts, stops = entries["offset"] - entries["lead"], entries["offset"] + entries["nbytes"]
     buffer, _ = source.ahead(0, 0)
     pieces = list(map(buffer.__getitem__, map(slice, starts.tolist(), stops.tolist())))
-    keys = table.packed_keys(chunk._selection.rows).split(b"\0")[:-1]
+    keys = table.packed_keys(chunk.selection.rows).split(b"\0")[:-1]
     fronts = [piece[: len(key) + 1 + codec.head] for piece, key in zip(pieces, keys, strict=True)]
     sound = (checksums(fronts) == entries["check"]).all() and (
         entries["lead"] == entries["key_nbytes"] + 1
@@ -105,15 +106,14 @@ def _stored_run(chunk: Store) -> StoredRun | None:
 
 
 def archive_records(
-    store: Store, compress: int | None, text: bool, dtype: Any = None
+    contents: Contents, compress: int | None, text: bool, dtype: Any = None
 ) -> Iterator[StoredRun | tuple[str, Record, list[Any]]]:
     """Every record for an archive: its key and `archive_record`, or many small ones together."""
-    unchanged = compress is None and not text and dtype is None and store._normalizer is None
-    for rows in store._selection.chunks():
-        chunk = store._with_rows(rows)
-        if unchanged and len(rows) > 64 and chunk._place(chunk.key_at(0)).nbytes < _MAX_RUN_RECORD:
+    unchanged = compress is None and not text and dtype is None and contents.normalizer is None
+    for chunk in contents.chunks():
+        if unchanged and len(chunk) > 64 and chunk.place(chunk.key_at(0)).nbytes < _MAX_RUN_RECORD:
             if (run := _stored_run(chunk)) is not None:
                 yield run
                 continue
-        for key, place in chunk._places():
+        for key, place in chunk.places():
             yield key, *archive_record(place, compress, text, dtype)
