@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import Damage, FormatError, Truncated
 from ..sources.base import Source
 from .codec import Codec, Record
+from .strings import checksums
 
 MAX_KEY = 4096
 KEY = rb"[!-~\x80-\xfe]{1,%d}" % MAX_KEY
@@ -39,10 +40,6 @@ def encode_key(key: str) -> bytes:
 
 def decode_key(key: bytes) -> str:
     return key.decode("utf-8", "surrogateescape")
-
-
-def checksums(pieces: list[bytes], *seeds: Any) -> np.ndarray:
-    return np.fromiter(map(zlib.crc32, pieces, *seeds), np.uint32, len(pieces))
 
 
 class Hints(NamedTuple):
@@ -95,10 +92,12 @@ class Listing:
         self._flush()
         self._chunks.append((rows, keys, hashes))
         self.count += len(rows)
+        if self.progress is not None and len(rows):
+            self.progress(int(rows["offset"][-1]))
 
     def absorb(self, other: Listing, file: int, rename: Callable[[bytes], bytes] | None = None) -> None:
         """Take over the rows of another listing, whose files are numbered from `file` here."""
-        codecs, numbers = [None, *other.codecs], [0, *map(self.number, other.codecs)]
+        codecs, numbers = list(other.codecs), [0, *map(self.number, other.codecs)]
         for rows, keys, hashes in other._chunks:
             if numbers != list(range(len(numbers))):
                 rows["codec"] = np.array(numbers)[rows["codec"]]
@@ -110,7 +109,7 @@ class Listing:
                 keys, hashes = b"\0".join([*names, b""]), checksums(names)
             self.add_run(rows, keys, hashes)
         for key, row in zip(other._pending_keys, other._pending_rows, strict=True):
-            record = Record(codecs[row[6]], *row[2:5])  # type: ignore[arg-type]
+            record = Record(codecs[row[6] - 1], *row[2:5])
             self.add(key if rename is None else rename(key), row[1], record, row[7], row[8], file)
 
     def _flush(self) -> None:

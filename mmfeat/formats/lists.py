@@ -15,12 +15,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import FormatError, UsageError
 from ..sources.base import Source
 from .kaldi.archive import BOM
-from .listing import KEY, MAX_KEY, ROW, Listing, checksums
+from .listing import KEY, MAX_KEY, ROW, Listing
+from .strings import Strings, windows
 
 KEYLESS = -1
 """The offset of a line that names a whole file or a command."""
@@ -125,7 +125,7 @@ class _Lines:
         width = int(sizes.max())
         if width * len(sizes) > 32 * _CHUNK:
             return np.array([self.text[low:high] for low, high in zip(starts, stops, strict=True)], object)
-        grid = sliding_window_view(np.concatenate((self.data, np.zeros(width, np.uint8))), width)[starts]
+        grid = windows(self.text + bytes(width), starts, width)
         shortest = int(sizes.min())
         grid[:, shortest:] *= np.arange(shortest, width) < sizes[:, None]
         return grid.view(f"S{width}").ravel()
@@ -199,8 +199,8 @@ def parse(source: Source, column: str | None) -> Located:
         changes = np.flatnonzero(np.concatenate(([True], paths[1:] != paths[:-1])))
         files = [numbers.setdefault(path, len(numbers)) for path in paths[changes].tolist()]
         rows["file"], rows["key_nbytes"] = np.repeat(files, np.diff(changes, append=len(paths))), key_sizes
-        keys = lines.strings(lines.starts[first], lines.stops[first]).tolist()
-        listing.add_run(rows, b"\0".join([*keys, b""]), checksums(keys))
+        keys = Strings(lines.text, lines.starts[first], key_sizes)
+        listing.add_run(rows, keys.packed(), keys.checksums())
     ranges = np.full((listing.count, 4), -1) if ranged else None
     for row, bounds in ranged.items():
         ranges[row : row + len(bounds)] = bounds  # type: ignore[index]

@@ -14,7 +14,8 @@ import numpy as np
 
 from .. import parallel
 from ..errors import CommandError, FormatError, StaleIndexError, UsageError, warn
-from ..formats.listing import Listing, checksums, decode_key
+from ..formats.listing import Listing, decode_key
+from ..formats.strings import checksums
 from ..options import Options
 from ..sources.version import Version, changed, confirm
 from . import sidecar as sidecars

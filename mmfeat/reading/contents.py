@@ -159,8 +159,10 @@ class Contents:
             row, entry = hit
             if self._subset is not None and row not in self._subset:
                 raise self.missing([key])
+        elif (found := self.find(key)) is not None:
+            table, row, entry = found
         else:
-            return self._through_place(key, own, None)
+            raise self.missing([key])
         _, offset, nbytes, rows, cols, file, number, check, lead, _ = entry
         source: Any = reader.sources.get(file)
         codec = None

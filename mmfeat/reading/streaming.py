@@ -10,11 +10,14 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
+
 from .. import formats
 from ..errors import Damage, FormatError, UsageError, file_error, warn
 from ..formats import lists
 from ..formats.codec import Record
 from ..formats.kaldi import archive
+from ..formats.kaldi.arrivals import read_in_order
 from ..indexing.scanning import hints_for
 from ..options import Options, make_options
 from ..sources import gzipped
@@ -40,6 +43,8 @@ class _Arrived:
     def own(self) -> Any:
         codec, _, rows, cols = self._record
         if codec.is_plain and codec.dtype.isnative:
+            if type(self._buffer) is np.ndarray:  # Read for this record alone.
+                return np.ndarray(codec.shape(rows, cols), codec.dtype, self._buffer, self._pos + codec.head)
             return copy_plain(codec, self._buffer, self._pos, rows, cols)
         try:
             return owned(self._record.decode(self._buffer, self._pos))
@@ -92,11 +97,11 @@ def _from_copy(source: PipeSource, name: str, options: Options) -> Iterator[Stre
 
 
 def _from_pipe(name: str, file: IO[bytes], table: str | None, options: Options) -> Iterator[Streamed]:
-    source = PipeSource(name, file, is_ours=type(file) is io.FileIO)
+    source = PipeSource(name, file)
     if source.peek(0, 3) == gzipped.MAGIC:
         import gzip
 
-        source = PipeSource(name, gzip.GzipFile(fileobj=_Rest(source)))  # type: ignore[arg-type]
+        source = PipeSource(name, gzip.GzipFile(fileobj=_Rest(source)))
     known = table or (None if options.kind else options.format) or ("raw" if options.raw else None)
     if known is None:
         head = source.peek(0, 14)
@@ -116,7 +121,7 @@ def from_archive(source: Source, options: Options) -> Iterator[Streamed]:
     name = source.path
     hints = hints_for(name if os.path.exists(name) else "stream", options)
     try:
-        for key, offset, record, buffer, pos in archive.read_in_order(source, hints):
+        for key, offset, record, buffer, pos in read_in_order(source, hints):
             yield key, _Arrived(record, buffer, pos, (name, offset, key))
     except FormatError as error:
         if not options.salvage:

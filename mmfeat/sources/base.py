@@ -96,7 +96,7 @@ class Buffered(Source):
     def ahead(self, start: int, nbytes: int) -> Window:
         buffer, base = self._window
         if start < base or min(self.size, start + nbytes) > base + len(buffer):
-            self._window = self._source.ahead(start, max(nbytes, 1 << 16))
+            self._window = self._source.ahead(start, max(2 * nbytes, 1 << 16))
         return self._window
 
 

@@ -17,7 +17,7 @@ from .version import Version, changed, confirm, identify, open_file, stamp_of
 # Touching a map of a truncated file kills the process, so a read stats the file first. Only a loop that
 # has proved tight, by so many checks in quick succession, goes for a while between them: less than it
 # takes to empty or rewrite a file of that size.
-_RECHECK, _RECHECK_LARGE, _LARGE = 25e-6, 150e-6, 64 << 20
+_MIN_RECHECK, _RECHECK_PER_BYTE, _MAX_RECHECK = 25e-6, 1e-12, 500e-6
 _TIGHT_AFTER = 16
 # Touching a page takes longer than this only if it had to come from the disk.
 _SLOW_TOUCH = 25e-6
@@ -122,7 +122,7 @@ class MappedSource(Source):
         self._ctime_ns = status.st_ctime_ns if version.stamp else 0
         self._checked_at = self._sound_until = self.due = 0.0
         self._tightness = 0
-        self._recheck = _RECHECK if self.size < _LARGE else _RECHECK_LARGE
+        self._recheck = min(_MIN_RECHECK + _RECHECK_PER_BYTE * self.size, _MAX_RECHECK)
         self._last_stop = self._streak = 0
 
     def refresh(self) -> None:

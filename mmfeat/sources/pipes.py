@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import io
 import signal
 import zlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from .base import MemorySource, Source, Spans, Window
 UNKNOWN_SIZE = 1 << 62
 # A damaged size in a header must not make us buffer the rest of a terabyte.
 MAX_STREAMED_RECORD = 8 << 30
-_READ = 1 << 16
+_READ = 1 << 18
 _NEXT_HEADER = 256
 
 
@@ -24,12 +24,13 @@ class PipeSource(Source):
 
     glance = 1
 
-    def __init__(self, path: str, file: IO[bytes], *, is_ours: bool = False) -> None:
+    def __init__(self, path: str, file: Any) -> None:
         self.path = path
         self.size = UNKNOWN_SIZE
+        self.can_take = isinstance(file, io.FileIO | io.BufferedReader | io.BytesIO)
+        self._file = file
         # read1 returns what has arrived rather than wait for a full buffer.
         self._read = getattr(file, "read1", file.read)
-        self._rewind = file.seek if is_ours and file.seekable() else None
         self._buffer = b""
         self._base = self._keep = 0
 
@@ -52,11 +53,10 @@ class PipeSource(Source):
                 )
             pieces = [self._buffer[self._keep - self._base :]]
             self._base = min(self._keep, end)
-            if self._rewind is not None and len(pieces[0]) < _READ:  # Cheaper than joining the pieces.
-                self._rewind(-len(pieces.pop()), os.SEEK_CUR)
-                end = self._base
             while end < stop:
-                pieces.append(self._receive(max(_READ, min(stop - end + _NEXT_HEADER, 1 << 24)), end))
+                pieces.append(
+                    self._receive(self._read, max(_READ, min(stop - end + _NEXT_HEADER, 1 << 24)), end)
+                )
                 end += len(pieces[-1])
                 if not pieces[-1]:
                     self.size = end
@@ -64,9 +64,29 @@ class PipeSource(Source):
             self._buffer = b"".join(pieces)
         return stop <= end
 
-    def _receive(self, nbytes: int, at: int) -> bytes:
+    def take(self, start: int, out: memoryview) -> bool:
+        """Fill `out` from `start`, which has arrived, with no copy between. False if the bytes end first."""
+        held = self._buffer[start - self._base : start - self._base + len(out)]
+        out[: len(held)] = held
+        done = len(held)
+        while done < len(out):
+            if not (arrived := self._receive(self._file.readinto, out[done:], start + done)):
+                self.size = start + done
+                return False
+            done += arrived
+        if len(held) < done:
+            self._buffer, self._base = b"", start + done
+        return True
+
+    def next_header(self, start: int) -> Window:
+        """Like `ahead`, but leaves the values after the header unread, for `take`."""
+        if start == self._base and not self._buffer:
+            self._buffer = self._receive(self._read, _NEXT_HEADER, start)
+        return self._buffer, self._base
+
+    def _receive(self, read: Any, wanted: Any, at: int) -> Any:
         try:
-            return self._read(nbytes)
+            return read(wanted)
         except (EOFError, zlib.error) as error:
             raise FormatError(f"{self.path}: the gzip stream is damaged after byte {at}: {error}") from None
         except OSError as error:

@@ -10,7 +10,8 @@ import numpy as np
 from ..errors import UsageError
 from ..formats.codec import Codec, Record
 from ..formats.kaldi import matrix, records
-from ..formats.listing import checksums, decode_key
+from ..formats.listing import decode_key
+from ..formats.strings import checksums
 from ..reading.contents import Contents
 from ..reading.copies import read
 from ..reading.place import Place

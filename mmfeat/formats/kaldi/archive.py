@@ -6,14 +6,11 @@ record with no key; it takes the file's stem.
 
 from __future__ import annotations
 
-import itertools
 import re
 import zlib
-from collections.abc import Iterator
-from typing import Any
 
 from ...errors import Damage, FormatError, Truncated
-from ...sources.base import Buffer, Source
+from ...sources.base import Source
 from ..codec import Codec, Record
 from ..listing import KEY, MAX_KEY, Hints, Listing, decode_key
 from . import records, runs
@@ -132,17 +129,17 @@ class Walk:
             raise _locate(source, damage, offset, key, is_text) from None
         return key, offset, lead, parsed
 
-    def run(self, last: Record, wanted: int) -> tuple[runs.Run, Buffer, int] | None:
-        """The records like `last` that lie from `pos` on, with their buffer and its offset. Moves nothing."""
+    def run(self, last: Record, wanted: int) -> tuple[runs.Run, int] | None:
+        """The records like `last` that lie from `pos` on, and their buffer's offset. Moves nothing."""
         self._streak = self._streak + 1 if last.codec is self._streak_codec else 0
         self._streak_codec = last.codec
         if self._streak < _STREAK or not runs.can_run(last.codec):
             return None
         buffer, base = self.source.ahead(self.pos, wanted)
         run = self._runner.run(buffer, self.pos - base, last)
-        if len(run.keys) < _STREAK // 2:
+        if len(run.key_sizes) < runs.WORTHWHILE:
             self._streak = -_PAUSE
-        return (run, buffer, base) if run.keys else None
+        return (run, base) if len(run.key_sizes) else None
 
     def _admit(self, parsed: Record | Readings, record: Record) -> None:
         kinds, source, readings = self.kinds, self.source, readings_of(parsed)
@@ -208,8 +205,8 @@ def _list_records(source: Source, kinds: Kinds, listing: Listing) -> bool:
         listing.add(
             key, offset, record, zlib.crc32(source.peek(offset - lead, lead + record.codec.head)), lead
         )
-        if found := walk.run(record, runs.BYTES if record.nbytes < 1 << 14 else 0):
-            walk.pos = runs.list_run(found[0], walk.pos, listing)
+        if found := walk.run(record, runs.BYTES if record.nbytes < runs.SMALL else 0):
+            walk.pos = runs.list_run(*found, listing)
     return True
 
 
@@ -221,61 +218,3 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     kinds = Kinds(hints.kind)
     while not _list_records(source, kinds, listing):
         listing.clear()
-
-
-Arrival = tuple[str, int, Record, Buffer, int]
-"""A key, an offset and a record, with a buffer and the record's position in it."""
-_MAX_HELD = 1024
-
-
-def _each_of_run(walk: Walk, run: runs.Run, buffer: Buffer, base: int) -> Iterator[Arrival]:
-    records: Any = itertools.repeat(run.records) if isinstance(run.records, Record) else run.records
-    source, end, names = walk.source, walk.pos, decode_key(b"\0".join(run.keys)).split("\0")
-    for key, name, record in zip(run.keys, names, records, strict=False):
-        offset = end + len(key) + 1
-        end = offset + record[1]
-        if source.mapped:  # The caller may take its time, and the file may change meanwhile.
-            source.window(offset, end)
-        yield name, offset, record, buffer, offset - base
-    walk.pos = end
-
-
-def read_in_order(source: Source, hints: Hints) -> Iterator[Arrival]:
-    """For a pipe: the records as they arrive.
-
-    Records of doubtful kind are held back until later ones settle it, or a thousand have not.
-    """
-    if (
-        source.peek(0, 1) in b"\0 \t\r\n[Rf\xef<"
-        and hints.kind not in records.WORD_KINDS
-        and is_keyless(source)
-    ):
-        offset, record = keyless_record(source, hints.kind, hints.stem)
-        yield hints.stem, offset, record, source.peek(offset, record.nbytes), 0
-        return
-    walk = Walk(source, Kinds(hints.kind))
-    kinds = walk.kinds
-    held: list[tuple[str, int, Readings, bytes]] = []
-
-    def release() -> Iterator[Arrival]:
-        for name, offset, readings, data in held:
-            yield name, offset, readings[kinds.commit(readings)], data, 0
-        held.clear()
-
-    try:
-        for key, offset, _, parsed in iter(walk.step, None):
-            buffer, base = source.window(offset, walk.pos)
-            if not held and not isinstance(parsed, dict):
-                yield decode_key(key), offset, parsed, buffer, offset - base
-                if found := walk.run(parsed, 0):
-                    yield from _each_of_run(walk, *found)
-                continue
-            held.append(
-                (decode_key(key), offset, readings_of(parsed), buffer[offset - base : walk.pos - base])
-            )
-            if len(held) >= _MAX_HELD or kinds.settled(held[-1][2]):
-                yield from release()
-    except FormatError:
-        yield from release()
-        raise
-    yield from release()

@@ -7,22 +7,25 @@ header, and simply ends at anything else, for the parser to look at.
 from __future__ import annotations
 
 import functools
-import itertools
 import re
-import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import Damage
 from ...sources.base import Buffer
 from ..codec import Codec, Record
-from ..listing import KEY, ROW, Listing, checksums
+from ..listing import KEY, ROW, Listing
+from ..strings import Strings, windows
 from . import matrix, text
 
-BYTES = 1 << 22
-"""How far one run should reach."""
-_MAX_IDENTICAL = 1 << 15
+BYTES = 1 << 20
+"""How much a buffer should hold for a run of small records."""
+WORTHWHILE = 8
+"""A shorter run costs more than it saves."""
+SMALL = 1 << 14
+_MAX_RECORDS = 1 << 14
+_MAX_SHAPES = 1 << 16
 # A byte order mark is no part of a key, so such a key is left to the parser.
 _KEY = rb"((?!\xef\xbb\xbf)%s) " % KEY
 _LINES = {
@@ -30,45 +33,105 @@ _LINES = {
     text.INT: rb"(?:0|[1-9]\d{0,8})[ \r]*\n",
     text.REAL_SCALAR: rb"(?:0|[1-9]\d{0,8})(?:\.\d+)?[ \r]*\n",
 }
-_MATRICES = frozenset(matrix.MARKED.values())
+MATRICES = frozenset(matrix.MARKED.values())
 
 
 class Run(NamedTuple):
-    """Records that follow one another, each after its key and one space."""
+    """Records of one codec that follow one another from `start`, each after its key and one space."""
 
-    keys: list[bytes]
+    buffer: Buffer
+    start: int
+    key_sizes: np.ndarray
     records: Record | list[Record]
     """One for all, or one each."""
-    headers: bytes | list[bytes]
-    sizes: list[int] | None = None
+    sizes: np.ndarray | None = None
     """The size of each, if the one record does not give it."""
+
+    def columns(self) -> tuple[Codec, Any, Any, Any]:
+        """The codec, and the size, rows and columns as numbers or sequences."""
+        if isinstance(self.records, Record):
+            codec, nbytes, rows, cols = self.records
+            return codec, nbytes if self.sizes is None else self.sizes, rows, cols
+        codecs, *others = zip(*self.records, strict=True)
+        sizes, heights, widths = np.array(others, np.int64)
+        return codecs[0], sizes, heights, widths
+
+    def key_starts(self, nbytes: Any) -> np.ndarray:
+        steps = self.key_sizes + 1 + nbytes
+        return self.start + np.cumsum(steps) - steps
 
 
 def can_run(codec: Codec) -> bool:
-    return codec in _MATRICES or codec in _LINES
+    return codec in MATRICES or codec in _LINES
 
 
-def _adjacent(pattern: bytes, buffer: Buffer, start: int, stop: int) -> list:
-    # The second branch swallows the rest at the first mismatch, and shows as an empty match.
-    found = re.compile(pattern + rb"|.+", re.DOTALL).findall(buffer, start, stop)
-    if found and not any(found[-1]):
-        found.pop()
-    return found
+def _sizes(keys: list[bytes]) -> np.ndarray:
+    return np.fromiter(map(len, keys), np.int64, len(keys))
+
+
+def _of_lines(buffer: Buffer, start: int, stop: int, last: Record) -> Run:
+    line = _KEY + _LINES[last.codec]
+    other = re.compile(rb"\n(?!%s)" % line).search(buffer, start, stop)
+    end = other.end() if other and re.compile(line).match(buffer, start, stop) else start
+    data = np.frombuffer(buffer, np.uint8, end - start, start)
+    gaps = np.flatnonzero(data <= 32)
+    newlines = np.flatnonzero(data[gaps] == 10)
+    ends = gaps[newlines]
+    key_ends = gaps[np.append(0, newlines + 1)[:-1]]
+    return Run(buffer, start, key_ends - np.append(0, ends + 1)[:-1], last, ends - key_ends)
+
+
+def _free_bytes(codec: Codec) -> slice:
+    """The part of a header that says nothing of the shape: a compressed matrix's minimum and range."""
+    return slice(codec.head - 16, codec.head - 8) if isinstance(codec, matrix.Compressed) else slice(0, 0)
+
+
+def _evenly_spaced(buffer: Buffer, start: int, stop: int, record: Record, header: bytes) -> Run:
+    """The records of one shape whose keys are as long as the first's, and ASCII. NumPy checks them together."""
+    size = buffer.find(b" ", start, min(stop, start + 256)) - start
+    pitch, free = size + 1 + record.nbytes, _free_bytes(record.codec)
+    count = (stop - start) // pitch if size > 0 else 0
+    if count:
+        least = np.frombuffer(bytearray(b"!" * size + b" " + header), np.uint8)
+        spread = np.zeros_like(least)
+        spread[:size], spread[size + 1 :][free] = ord("~") - ord("!"), 255
+        # A short look first, so that keys of many lengths cost little.
+        for tried in sorted({min(count, 64), count}):
+            fronts = windows(buffer, start + pitch * np.arange(tried), len(least))
+            wrong = (fronts - least > spread).ravel()
+            if wrong[first := wrong.argmax()]:
+                count = int(first) // len(least)
+                break
+    return Run(buffer, start, np.full(count, size), record)
+
+
+def _of_one_shape(buffer: Buffer, start: int, stop: int, record: Record, header: bytes) -> Run:
+    even = _evenly_spaced(buffer, start, stop, record, header)
+    if len(even.key_sizes) >= 64:
+        return even
+    free = _free_bytes(record.codec)
+    before, after = re.escape(header[: free.start]), re.escape(header[free.stop :])
+    parts = _KEY, before, free.stop - free.start, after, record.nbytes - len(header)
+    # The second branch swallows the rest at the first mismatch, and shows as an empty key.
+    keys = re.compile(rb"%s%s.{%d}%s.{%d}|.+" % parts, re.DOTALL).findall(buffer, start, stop)
+    return Run(buffer, start, _sizes(keys if all(keys[-1:]) else keys[:-1]), record)
 
 
 @functools.cache
-def _header_pattern(codec: Codec) -> re.Pattern[bytes]:
-    """Captures a key, a header, and the part of the header that gives the shape."""
+def front_pattern(codec: Codec) -> re.Pattern[bytes]:
+    """Captures a key, and the part of the header that gives the shape."""
     token = re.escape(matrix.MARKER + codec.name.encode() + b" ")
     sizes = rb".{8}(.{8})" if isinstance(codec, matrix.Compressed) else rb"(.{%d})" % (codec.head - 5)
-    return re.compile(rb"%s(%s%s)" % (_KEY, token, sizes), re.DOTALL)
+    return re.compile(_KEY + token + sizes, re.DOTALL)
 
 
-def _of_any_shape(buffer: Buffer, pos: int, stop: int, codec: Codec, shapes: dict[bytes, Record]) -> Run:
-    keys, records, headers = [], [], []
-    match, head, end = _header_pattern(codec).match, codec.head, len(buffer)
-    while found := match(buffer, pos, stop):
-        key, header, sizes = found.groups()
+def _of_any_shape(buffer: Buffer, start: int, limit: int, codec: Codec, shapes: dict[bytes, Record]) -> Run:
+    keys, records = [], []
+    match, head, pos, end = front_pattern(codec).match, codec.head, start, len(buffer)
+    for _ in range(limit):
+        if not (found := match(buffer, pos)):
+            break
+        key, sizes = found.groups()
         offset = found.end() - head
         if (record := shapes.get(sizes)) is None:
             try:
@@ -80,66 +143,50 @@ def _of_any_shape(buffer: Buffer, pos: int, stop: int, codec: Codec, shapes: dic
             break
         keys.append(key)
         records.append(record)
-        headers.append(header)
-    return Run(keys, records, headers)
+    return Run(buffer, start, _sizes(keys), records)
 
 
 class Runner:
     def __init__(self) -> None:
         self._shapes: dict[Codec, dict[bytes, Record]] = {}
-        self._identical: tuple[Record, bytes] | None = None
+        self._model: tuple[Record, bytes] | None = None
 
     def run(self, buffer: Buffer, start: int, last: Record) -> Run:
         """The records from `start` that have the codec of the `last` one before it."""
-        codec, stop = last.codec, min(len(buffer), start + BYTES)
+        codec = last.codec
         if codec in _LINES:
-            pairs = _adjacent(rb"%s(%s)" % (_KEY, _LINES[codec]), buffer, start, stop)
-            return Run([pair[0] for pair in pairs], last, b"", [len(pair[1]) for pair in pairs])
-        if self._identical is not None and self._identical[0] == last:
-            header = self._identical[1]
-            pattern = rb"%s%s.{%d}" % (_KEY, re.escape(header), last.nbytes - len(header))
-            if len(keys := _adjacent(pattern, buffer, start, stop)) > 8:
-                return Run(keys, last, header)
+            return _of_lines(buffer, start, min(len(buffer), start + BYTES), last)
+        if self._model is not None and self._model[0] == last:
+            stop = min(len(buffer), start + min(16 * BYTES, _MAX_RECORDS * (last.nbytes + 16)))
+            if len((run := _of_one_shape(buffer, start, stop, *self._model)).key_sizes) >= WORTHWHILE:
+                return run
         shapes = self._shapes.setdefault(codec, {})
-        if len(shapes) > 1 << 16:
+        if len(shapes) > _MAX_SHAPES:
             shapes.clear()
-        # Only a short look at first: if all are alike, as embeddings are, there is the faster way above.
-        look = start + 64 * last.nbytes if self._identical is None and len(shapes) < 2 else stop
-        run = _of_any_shape(buffer, start, min(stop, look), codec, shapes)
-        alike = len(run.keys) > 8 and last.nbytes < _MAX_IDENTICAL and len(set(run.headers)) == 1
-        self._identical = (run.records[0], run.headers[0]) if alike else None  # type: ignore[assignment]
+        # Only a short look at first: if all are alike, as embeddings are, there are the faster ways above.
+        is_small = last.nbytes < SMALL
+        limit = 64 if is_small and len(shapes) < 2 else max(64, min(_MAX_RECORDS, 64 * BYTES // last.nbytes))
+        run = _of_any_shape(buffer, start, limit, codec, shapes)
+        self._model = None
+        if is_small and len(run.key_sizes) >= WORTHWHILE and run.records.count(last) == len(run.records):
+            offset = start + int(run.key_sizes[0]) + 1
+            self._model = last, buffer[offset : offset + codec.head]
         return run
 
 
-def _extended(crcs: np.ndarray, suffix: bytes) -> np.ndarray:
-    """`zlib.crc32(suffix, crc)` for each. That is affine in the bits of `crc`, so 33 calls determine it."""
-    base = zlib.crc32(suffix)
-    result = np.full(len(crcs), base, np.uint32)
-    for shift in range(0, 32, 8):
-        table = np.zeros(1, np.uint32)
-        for bit in range(shift, shift + 8):
-            table = np.concatenate((table, table ^ np.uint32(zlib.crc32(suffix, 1 << bit) ^ base)))
-        result ^= table.take(crcs >> shift & 255)
-    return result
-
-
-def list_run(run: Run, pos: int, listing: Listing) -> int:
-    """Add a run that starts at `pos` to the listing, and give the position after it."""
-    packed, hashes = b"\0".join([*run.keys, b""]), checksums(run.keys)
-    rows = np.zeros(len(run.keys), ROW)
-    leads = np.diff(np.flatnonzero(np.frombuffer(packed, np.uint8) == 0), prepend=-1)
-    if isinstance(run.records, Record):
-        codec, sizes, rows["rows"], rows["cols"] = run.records
-    else:
-        codecs, sizes, rows["rows"], rows["cols"] = zip(*run.records, strict=True)  # type: ignore[assignment]
-        codec = codecs[0]
-    rows["nbytes"] = run.sizes or sizes
-    ends = pos + np.cumsum(leads + rows["nbytes"])
-    rows["offset"], rows["codec"] = ends - rows["nbytes"], listing.number(codec)
-    rows["lead"], rows["key_nbytes"] = leads, leads - 1
-    if isinstance(run.headers, bytes):
-        rows["check"] = _extended(hashes, b" " + run.headers)
-    else:
-        rows["check"] = checksums(run.headers, map(zlib.crc32, itertools.repeat(b" "), hashes.tolist()))
-    listing.add_run(rows, packed, hashes)
-    return int(ends[-1])
+def list_run(run: Run, base: int, listing: Listing) -> int:
+    """Add a run, whose buffer starts at the offset `base`, to the listing. Gives the offset after it."""
+    codec, nbytes, heights, widths = run.columns()
+    starts, leads = run.key_starts(nbytes), run.key_sizes + 1
+    rows = np.zeros(len(starts), ROW)
+    rows["offset"], rows["nbytes"], rows["rows"], rows["cols"] = (
+        base + starts + leads,
+        nbytes,
+        heights,
+        widths,
+    )
+    rows["codec"], rows["lead"], rows["key_nbytes"] = listing.number(codec), leads, run.key_sizes
+    rows["check"] = Strings(run.buffer, starts, leads + codec.head).checksums()
+    keys = Strings(run.buffer, starts, run.key_sizes)
+    listing.add_run(rows, keys.packed(), keys.checksums())
+    return int(rows["offset"][-1] + rows["nbytes"][-1])

@@ -1,0 +1,110 @@
+"""An archive's records in order and with no index, as they come through a pipe."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...errors import Damage, FormatError, Truncated
+from ...sources.base import Buffer, Source
+from ...sources.pipes import PipeSource
+from ..codec import Codec, Record
+from ..listing import Hints, decode_key
+from ..strings import Strings
+from . import matrix, records, runs
+from .archive import Walk, is_keyless, keyless_record
+from .cells import Readings
+from .kinds import Kinds, readings_of
+
+Arrival = tuple[str, int, Record, Buffer, int]
+"""A key, an offset and a record, with a buffer and the record's position in it."""
+_MAX_HELD = 1024
+# Plain records of these sizes are read straight into their arrays. A larger size may be damage.
+_TAKEN = range(1 << 15, 1 << 28)
+
+
+def _each_of_run(walk: Walk, run: runs.Run, base: int) -> Iterator[Arrival]:
+    source, buffer = walk.source, run.buffer
+    starts = run.key_starts(run.columns()[1])
+    keys = decode_key(Strings(buffer, starts, run.key_sizes).packed()).split("\0")
+    records: Any = itertools.repeat(run.records) if isinstance(run.records, Record) else run.records
+    for key, pos, record in zip(keys, (starts + run.key_sizes + 1).tolist(), records, strict=False):
+        offset = base + pos
+        if source.mapped:  # The caller may take its time, and the file may change meanwhile.
+            source.window(offset, offset + record[1])
+        yield key, offset, record, buffer, pos
+    walk.pos = offset + record[1]
+
+
+def _each_large(walk: Walk, source: PipeSource, codec: Codec) -> Iterator[Arrival]:
+    """The large plain records that come next, each in a buffer of its own with its values aligned."""
+    match, head = runs.front_pattern(codec).match, codec.head
+    padding = -head % 64
+    while True:
+        buffer, base = source.next_header(walk.pos)
+        if not (found := match(buffer, walk.pos - base)):
+            return
+        key, pos = decode_key(found[1]), found.end() - head
+        try:
+            record = matrix.parse(codec, buffer, pos, len(buffer))
+            if (nbytes := record.nbytes) not in _TAKEN:
+                return
+            own = np.empty(padding + nbytes, np.uint8)
+            if not source.take(base + pos, own.data[padding:]):
+                raise Truncated(nbytes, source.size - base - pos)
+        except Damage as damage:
+            raise damage.at(source.path, base + pos, key) from None
+        walk.pos = base + pos + nbytes
+        yield key, base + pos, record, own, padding
+
+
+def _more_like(walk: Walk, last: Record) -> Iterator[Arrival]:
+    source = walk.source
+    if last.nbytes in _TAKEN and last.codec.is_plain and last.codec in runs.MATRICES:
+        if isinstance(source, PipeSource) and source.can_take:
+            return _each_large(walk, source, last.codec)
+    found = walk.run(last, 0)
+    return iter(()) if found is None else _each_of_run(walk, *found)
+
+
+def read_in_order(source: Source, hints: Hints) -> Iterator[Arrival]:
+    """For a pipe: the records as they arrive.
+
+    Records of doubtful kind are held back until later ones settle it, or a thousand have not.
+    """
+    if (
+        source.peek(0, 1) in b"\0 \t\r\n[Rf\xef<"
+        and hints.kind not in records.WORD_KINDS
+        and is_keyless(source)
+    ):
+        offset, record = keyless_record(source, hints.kind, hints.stem)
+        yield hints.stem, offset, record, source.peek(offset, record.nbytes), 0
+        return
+    walk = Walk(source, Kinds(hints.kind))
+    kinds = walk.kinds
+    held: list[tuple[str, int, Readings, bytes]] = []
+
+    def release() -> Iterator[Arrival]:
+        for name, offset, readings, data in held:
+            yield name, offset, readings[kinds.commit(readings)], data, 0
+        held.clear()
+
+    try:
+        for key, offset, _, parsed in iter(walk.step, None):
+            buffer, base = source.window(offset, walk.pos)
+            if not held and not isinstance(parsed, dict):
+                yield decode_key(key), offset, parsed, buffer, offset - base
+                yield from _more_like(walk, parsed)
+                continue
+            held.append(
+                (decode_key(key), offset, readings_of(parsed), buffer[offset - base : walk.pos - base])
+            )
+            if len(held) >= _MAX_HELD or kinds.settled(held[-1][2]):
+                yield from release()
+    except FormatError:
+        yield from release()
+        raise
+    yield from release()
