@@ -105,7 +105,8 @@ target("`batch` of 32 CM utterances, padded, each", 4, 10)(lambda: batches(data.
 
 def cold(codec: str, how: str, ours: str = US, count: int = 960, limit: float | None = None) -> Result:
     stem = data.matrices(codec)
-    store, runs = mmfeat.index(stem + ".scp"), {}
+    mmfeat.index(stem + ".scp").close()  # Pages that it has mapped could not be evicted.
+    store, runs = mmfeat.open(stem + ".scp"), {}
 
     def measure(who: str) -> float:
         runs[who] = fresh(processes.cold, who, stem, how, count)

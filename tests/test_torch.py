@@ -66,12 +66,35 @@ def test_other_samplers_and_single_items(joined):
     assert torch.equal(plain["data"], first["data"])
 
 
-def test_large_batches_are_decoded_into_shared_memory():
-    made = {f"u{i}": b.compressed_record(1, 300, 80, i) for i in range(8)}
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_large_batches_stay_whole_while_workers_reuse_their_memory(context):
+    made = {f"u{i}": b.compressed_record(1, 250 + 7 * (i * 5 % 24), 80, i) for i in range(24)}
     write_ark("a.ark", {key: pair[0] for key, pair in made.items()})
-    options = {"batch_size": 2, "num_workers": 1, "collate_fn": collate}
-    batches = list(torch.utils.data.DataLoader(Dataset(mmfeat.open("a.ark")), **options))
-    assert same(torch.cat([batch["data"] for batch in batches]).numpy(), [pair[1] for pair in made.values()])
+    dataset = Dataset(mmfeat.join(one="a.ark", two=mmfeat.open("a.ark")))
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": context}
+    loader = torch.utils.data.DataLoader(dataset, collate_fn=collate, **options)
+    next(iter(loader))  # An abandoned epoch leaves batches on their way.
+    for batch, (key, (_, values)) in zip([*loader, *loader], [*made.items()] * 2, strict=True):
+        assert type(batch) is dict and batch["keys"] == [key]
+        assert same(batch["one"][0].numpy(), values) and same(batch["two"][0].numpy(), values)
+
+
+def test_tensors_that_a_collate_function_adds_arrive(joined):
+    extras = {
+        "turned": torch.arange(40_000).reshape(200, 200).T,
+        "brain": torch.full((40_000,), 1.5, dtype=torch.bfloat16),
+        "number": torch.tensor(3.0),
+    }
+
+    def extended(batch):
+        fields = collate(batch)
+        fields.update(extras)
+        return fields
+
+    options = {"num_workers": 1, "collate_fn": extended, "multiprocessing_context": "fork"}
+    batch = next(iter(torch.utils.data.DataLoader(Dataset(joined), **options)))
+    assert all(torch.equal(batch[name], tensor) for name, tensor in extras.items())
 
 
 def test_targets_that_nearly_match_are_refused(joined):

@@ -27,14 +27,13 @@ _any = np.count_nonzero
 
 
 class Request(NamedTuple):
-    """The arguments of `Store.batch`, and what makes the array if there is no `out`."""
+    """The arguments of `Store.batch`."""
 
     starts: Any = None
     frames: Any = None
     pad: Any = 0
     dtype: Any = None
     out: Any = None
-    allocate: Any = np.empty
 
 
 def _distinct(values: np.ndarray) -> list[int]:
@@ -239,7 +238,7 @@ def _pad_value(pad: Any, dtype: np.dtype) -> np.ndarray:
 def read_batch(
     reader: Reader, rows: np.ndarray, normalizer: Any, request: Request
 ) -> tuple[np.ndarray, np.ndarray]:
-    starts, frames, pad, dtype, out, allocate = request
+    starts, frames, pad, dtype, out = request
     if not len(rows):
         raise UsageError("a batch needs at least one key")
     if frames is not None and not (isinstance(frames, int | np.integer) and frames >= 0):
@@ -257,7 +256,7 @@ def read_batch(
     stored = dtypes[0] if len(dtypes) == 1 else np.result_type(*dtypes)
     if normalizer is not None:
         stored = normalizer.dtype(stored)
-    out = output(shape, stored, dtype, out, allocate)
+    out = output(shape, stored, dtype, out)
     pad = _pad_value(pad, out.dtype)
     if normalizer is None:
         batch.decode(out[:, None] if trailing is None else out, pad)

@@ -9,13 +9,15 @@ import numpy as np
 from ..errors import UsageError
 from ..formats.listing import decode_key
 
+# glibc gives freed arrays back to the kernel until it has seen a larger one freed, and faulting their pages
+# in again doubles the time of a read. This one is never touched, so it takes no memory.
+np.empty(30 << 20, np.uint8)
 
-def output(
-    shape: tuple[int, ...], stored: np.dtype, dtype: Any, out: Any, allocate: Any = np.empty
-) -> np.ndarray:
+
+def output(shape: tuple[int, ...], stored: np.dtype, dtype: Any, out: Any) -> np.ndarray:
     """The array to read `stored` values into: a new one, or the caller's `out` once it is seen to fit."""
     if out is None:
-        return allocate(shape, _result_dtype(stored, dtype))
+        return np.empty(shape, _result_dtype(stored, dtype))
     if not isinstance(out, np.ndarray):
         raise UsageError(
             f"out= must be a NumPy array, not {type(out).__name__}; for a tensor pass tensor.numpy()"

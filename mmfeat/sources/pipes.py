@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
+
 from ..errors import CommandError, FormatError, file_error
 from .base import MemorySource, Source, Spans, Window
 
@@ -28,9 +30,9 @@ class PipeSource(Source):
         self.path = path
         self.size = UNKNOWN_SIZE
         self.can_take = isinstance(file, io.FileIO | io.BufferedReader | io.BytesIO)
-        self._file = file
         # read1 returns what has arrived rather than wait for a full buffer.
         self._read = getattr(file, "read1", file.read)
+        self._read_into = getattr(file, "readinto1", getattr(file, "readinto", None))
         self._buffer = b""
         self._base = self._keep = 0
 
@@ -64,25 +66,23 @@ class PipeSource(Source):
             self._buffer = b"".join(pieces)
         return stop <= end
 
-    def take(self, start: int, out: memoryview) -> bool:
-        """Fill `out` from `start`, which has arrived, with no copy between. False if the bytes end first."""
-        held = self._buffer[start - self._base : start - self._base + len(out)]
-        out[: len(held)] = held
-        done = len(held)
-        while done < len(out):
-            if not (arrived := self._receive(self._file.readinto, out[done:], start + done)):
-                self.size = start + done
-                return False
-            done += arrived
-        if len(held) < done:
-            self._buffer, self._base = b"", start + done
-        return True
+    def take(self, start: int, nbytes: int, padding: int) -> tuple[np.ndarray | None, Window]:
+        """The bytes from `start`, which has arrived, read straight into a new array after its `padding`.
 
-    def next_header(self, start: int) -> Window:
-        """Like `ahead`, but leaves the values after the header unread, for `take`."""
-        if start == self._base and not self._buffer:
-            self._buffer = self._receive(self._read, _NEXT_HEADER, start)
-        return self._buffer, self._base
+        The array is None if they end first. The window has what little came after them, such as a header.
+        """
+        array = np.empty(padding + nbytes + _NEXT_HEADER, np.uint8)
+        out, held = array.data[padding:], self._buffer[start - self._base : start - self._base + nbytes]
+        done = len(held)
+        out[:done] = held
+        if done < nbytes:
+            while done < nbytes:
+                if not (arrived := self._receive(self._read_into, out[done:], start + done)):
+                    self.size = start + done
+                    return None, (b"", self.size)
+                done += arrived
+            self._buffer, self._base = out[nbytes:done].tobytes(), start + nbytes
+        return array, (self._buffer, self._base)
 
     def _receive(self, read: Any, wanted: Any, at: int) -> Any:
         try:

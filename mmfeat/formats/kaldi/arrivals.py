@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ...errors import Damage, FormatError, Truncated
 from ...sources.base import Buffer, Source
 from ...sources.pipes import PipeSource
@@ -23,7 +21,7 @@ Arrival = tuple[str, int, Record, Buffer, int]
 """A key, an offset and a record, with a buffer and the record's position in it."""
 _MAX_HELD = 1024
 # Plain records of these sizes are read straight into their arrays. A larger size may be damage.
-_TAKEN = range(1 << 15, 1 << 28)
+_LEAST_TAKEN, _MOST_TAKEN = 1 << 15, 1 << 28
 
 
 def _each_of_run(walk: Walk, run: runs.Run, base: int) -> Iterator[Arrival]:
@@ -42,28 +40,25 @@ def _each_of_run(walk: Walk, run: runs.Run, base: int) -> Iterator[Arrival]:
 def _each_large(walk: Walk, source: PipeSource, codec: Codec) -> Iterator[Arrival]:
     """The large plain records that come next, each in a buffer of its own with its values aligned."""
     match, head = runs.front_pattern(codec).match, codec.head
-    padding = -head % 64
-    while True:
-        buffer, base = source.next_header(walk.pos)
-        if not (found := match(buffer, walk.pos - base)):
-            return
-        key, pos = decode_key(found[1]), found.end() - head
+    padding, (buffer, base) = -head % 64, source.ahead(walk.pos, 0)
+    while found := match(buffer, walk.pos - base):
+        key, offset = decode_key(found[1]), base + found.end() - head
         try:
-            record = matrix.parse(codec, buffer, pos, len(buffer))
-            if (nbytes := record.nbytes) not in _TAKEN:
+            record = matrix.parse(codec, buffer, offset - base, len(buffer))
+            if not _LEAST_TAKEN <= (nbytes := record[1]) <= _MOST_TAKEN:
                 return
-            own = np.empty(padding + nbytes, np.uint8)
-            if not source.take(base + pos, own.data[padding:]):
-                raise Truncated(nbytes, source.size - base - pos)
+            own, (buffer, base) = source.take(offset, nbytes, padding)
+            if own is None:
+                raise Truncated(nbytes, source.size - offset)
         except Damage as damage:
-            raise damage.at(source.path, base + pos, key) from None
-        walk.pos = base + pos + nbytes
-        yield key, base + pos, record, own, padding
+            raise damage.at(source.path, offset, key) from None
+        walk.pos = offset + nbytes
+        yield key, offset, record, own, padding
 
 
 def _more_like(walk: Walk, last: Record) -> Iterator[Arrival]:
     source = walk.source
-    if last.nbytes in _TAKEN and last.codec.is_plain and last.codec in runs.MATRICES:
+    if last.nbytes >= _LEAST_TAKEN and last.codec.is_plain and last.codec in runs.MATRICES:
         if isinstance(source, PipeSource) and source.can_take:
             return _each_large(walk, source, last.codec)
     found = walk.run(last, 0)
