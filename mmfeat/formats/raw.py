@@ -64,7 +64,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     )
 
 
-def encode(value: Any, meta: dict[str, Any], raw: tuple[str, int] | None) -> tuple[Record, list[Any]]:
+def encode(value: Any, meta: dict[str, Any], raw: tuple[str, int] | None = None) -> tuple[Record, list[Any]]:
     """Headerless if `raw` gives the dtype and width, else with the header."""
     array = numeric(value)
     if raw is not None and raw[1] == 1 and array.ndim == 1:

@@ -9,17 +9,16 @@ import numpy as np
 
 from ..errors import UsageError
 from ..formats.codec import Codec, Record
-from ..formats.kaldi import matrix, records
+from ..formats.kaldi import matrix, records, runs
 from ..formats.listing import decode_key
-from ..formats.strings import checksums
+from ..formats.strings import Strings
 from ..reading.contents import Contents
 from ..reading.copies import read
 from ..reading.place import Place
 
 _ENCODABLE_TEXT = ("text-matrix", "text-vector", "text-ints")
 _MATRICES = ("FM", "DM", "CM", "CM2", "CM3")
-_COPIED_IN_RUNS = frozenset(matrix.MARKED.values())
-_MAX_RUN_RECORD = 1 << 13
+_MIN_RUN = 64
 
 
 def keeps_encoding(place: Any, compress: int | None, text: bool) -> bool:
@@ -73,37 +72,41 @@ def archive_record(
 class StoredRun(NamedTuple):
     """Records of one codec as they lie in an archive, each after its key."""
 
-    keys: list[bytes]
+    keys: bytes
+    """Each ends with a NUL."""
+    hashes: np.ndarray
     entries: np.ndarray
     codec: Codec
     data: bytes
 
 
 def _stored_run(chunk: Contents) -> StoredRun | None:
-    """All of a chunk at once, if its records are alike and stored under their own keys in one file."""
+    """All of a chunk at once, if its records are small, alike, and stored under their own keys in one file."""
+    table = chunk.index.whole()
+    if len(chunk) < _MIN_RUN or table.header["command"] or table.ranges is not None:
+        return None
+    if chunk.place(chunk.key_at(0)).nbytes >= runs.SMALL:
+        return None
     table, _, entries, codecs = chunk.reader.describe(chunk.selection.array())
+    leads, codec = entries["lead"].astype(np.int64), codecs[entries["codec"][0]]
     alike = all((entries[field] == entries[field][0]).all() for field in ("file", "codec"))
-    codec, source = codecs[entries["codec"][0]], chunk.reader.archives.open(int(entries["file"][0]))
-    if not (
-        alike
-        and source.mapped
-        and table.ranges is None
-        and codec in _COPIED_IN_RUNS
-        and entries["cols"].all()
-    ):
+    keyed = (leads == entries["key_nbytes"] + 1).all()
+    small = entries["nbytes"].mean() < 4 * runs.SMALL
+    source = chunk.reader.archives.open(int(entries["file"][0]))
+    if not (alike and keyed and small and source.mapped and codec in runs.MATRICES and entries["cols"].all()):
         return None
-    if entries["nbytes"].sum() > 8 * _MAX_RUN_RECORD * len(entries):
+    starts, stops = entries["offset"] - leads, entries["offset"] + entries["nbytes"]
+    gaps = np.flatnonzero(starts[1:] != stops[:-1])
+    spans = map(slice, starts[np.append(0, gaps + 1)].tolist(), stops[np.append(gaps, -1)].tolist())
+    data = b"".join(map(source.ahead(0, 0)[0].__getitem__, spans))
+    if len(data) != (sizes := stops - starts).sum():
         return None
-    starts, stops = entries["offset"] - entries["lead"], entries["offset"] + entries["nbytes"]
-    buffer, _ = source.ahead(0, 0)
-    pieces = list(map(buffer.__getitem__, map(slice, starts.tolist(), stops.tolist())))
-    keys = table.packed_keys(chunk.selection.rows).split(b"\0")[:-1]
-    fronts = [piece[: len(key) + 1 + codec.head] for piece, key in zip(pieces, keys, strict=True)]
-    sound = (checksums(fronts) == entries["check"]).all() and (
-        entries["lead"] == entries["key_nbytes"] + 1
-    ).all()
-    own_keys = all(map(bytes.startswith, fronts, keys))
-    return StoredRun(keys, entries, codec, b"".join(pieces)) if sound and own_keys else None
+    places, keys = np.cumsum(sizes) - sizes, table.packed_keys(chunk.selection.rows)
+    stored_keys = Strings(data, places, leads - 1)
+    sound = (Strings(data, places, leads + codec.head).checksums() == entries["check"]).all()
+    if not sound or stored_keys.packed() != keys:
+        return None
+    return StoredRun(keys, stored_keys.checksums(), entries, codec, data)
 
 
 def archive_records(
@@ -112,9 +115,8 @@ def archive_records(
     """Every record for an archive: its key and `archive_record`, or many small ones together."""
     unchanged = compress is None and not text and dtype is None and contents.normalizer is None
     for chunk in contents.chunks():
-        if unchanged and len(chunk) > 64 and chunk.place(chunk.key_at(0)).nbytes < _MAX_RUN_RECORD:
-            if (run := _stored_run(chunk)) is not None:
-                yield run
-                continue
+        if unchanged and (run := _stored_run(chunk)) is not None:
+            yield run
+            continue
         for key, place in chunk.places():
             yield key, *archive_record(place, compress, text, dtype)

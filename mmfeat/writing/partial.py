@@ -60,7 +60,7 @@ def write_all(fd: int, pieces: list[Any], nbytes: int) -> None:
 
 
 class PartialFile:
-    """Unbuffered, so that a killed process loses no record that `append` returned from."""
+    """Unbuffered, so that a killed process loses nothing that `append` returned from."""
 
     def __init__(self, path: str, resume: bool) -> None:
         # Kaldi's recipes spread archives over disks with symbolic links.

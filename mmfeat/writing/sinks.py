@@ -16,7 +16,6 @@ from ..formats import npz
 from ..formats.codec import Record
 from ..formats.kaldi.archive import BOM
 from ..formats.listing import KEY, MAX_KEY, Hints, Listing, decode_key, encode_key
-from ..formats.strings import checksums
 from ..indexing.catalog import Index, save_scans
 from ..indexing.inputs import find_inputs, one_file
 from ..indexing.scanning import Scan
@@ -26,6 +25,7 @@ from ..sources.base import Buffered
 from ..sources.files import open_source
 from ..sources.version import identify
 from .copying import StoredRun
+from .gathering import Gatherer
 from .partial import PartialFile, PartialFolder
 
 _KEY = re.compile(KEY)
@@ -63,6 +63,7 @@ class FileSink:
             raise UsageError(f"{path}: a {name} file stores no keys, so it cannot be resumed; write a folder")
         self.partial = PartialFile(path, resume)
         self.listing = Listing()
+        self._gatherer = Gatherer(self.partial, self.listing)
 
     def recover(self) -> list[tuple[bytes, int]]:
         """Keep the whole records of an earlier run, and give their keys and offsets."""
@@ -95,17 +96,18 @@ class FileSink:
         return list(zip(keys, rows["offset"].tolist(), strict=True))
 
     def check_key(self, key: Any) -> bytes:
-        name = archive_key(key)
-        if self.listing.count and self._format not in ("ark", "npz", "filetensor"):
+        if self._format not in ("ark", "npz", "filetensor") and self.listing.count:
             raise UsageError(
                 f"a {self._format} file holds one record; for a file a key, end the path with '/'"
             )
-        return name
+        return archive_key(key)
 
     def put(self, key: bytes, record: Record, pieces: list[Any]) -> int:
         """Write a record, and give its offset."""
         front = b""
         if self._format == "ark":
+            if (offset := self._gatherer.hold(key, record, pieces)) is not None:
+                return offset
             front = key + b" "
         elif self._format == "npz":
             record, pieces = npz.frame(decode_key(key), record, pieces)
@@ -117,14 +119,19 @@ class FileSink:
 
     def put_run(self, run: StoredRun) -> list[int]:
         """Write records that have their keys before them, and give their offsets."""
+        self.flush()
         rows = run.entries
         rows["offset"] = self.partial.size + np.cumsum(rows["nbytes"] + rows["lead"]) - rows["nbytes"]
         rows["file"], rows["codec"] = 0, self.listing.number(run.codec)
         self.partial.append([run.data], len(run.data))
-        self.listing.add_run(rows, b"\0".join([*run.keys, b""]), checksums(run.keys))
+        self.listing.add_run(rows, run.keys, run.hashes)
         return rows["offset"].tolist()
 
+    def flush(self) -> None:
+        self._gatherer.flush()
+
     def seal(self) -> None:
+        self.flush()
         partial = self.partial
         if self._format == "npz":
             source = Buffered(open_source(partial.path, None, "pread"))
@@ -136,11 +143,12 @@ class FileSink:
             raise UsageError(f"{self._path}: nothing was written, and a {self._format} file cannot be empty")
         partial.seal()
 
-    def index(self) -> None:
+    def index(self, count: int) -> None:
         inputs, listing = one_file(self._path), self.listing
         # Text says too little of its kind for our listing to be sure of agreeing with a later scan.
         if (
-            self._text
+            listing.count != count  # A write was interrupted.
+            or self._text
             or any(not codec.head for codec in listing.codecs)
             or self._format not in ("ark", "npz")
         ):
@@ -193,10 +201,13 @@ class FolderSink:
             file.writelines(pieces)
         return 0
 
+    def flush(self) -> None:
+        pass
+
     def seal(self) -> None:
         self.partial.seal()
 
-    def index(self) -> None:
+    def index(self, count: int) -> None:
         # Other files in the folder are not ours to judge.
         if not self._was_there and os.listdir(self._path):
             Index(find_inputs((self._path,), self._options), self._options)

@@ -9,8 +9,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from sortedcontainers import SortedDict
-
 from ..atomic import replacing
 from ..errors import DuplicateKeyError, Error, UsageError, file_error
 from ..formats.codec import Record
@@ -21,6 +19,7 @@ from ..options import Path, absolute, make_options
 from .copying import StoredRun
 from .destinations import WRITABLE, check_scp, destination
 from .sinks import FileSink, FolderSink
+from .written import Written
 
 Encoder = Callable[[Any, dict[str, Any]], tuple[Record, list[Any]]]
 
@@ -79,13 +78,11 @@ class Writer:
         if (raw and self.format != "raw") or (suffix and not folder):
             raise UsageError(f"{self.path}: raw= is for raw files, and suffix= for folders")
         encode, self.meta_names, default_suffix = WRITABLE[self.format]
-        settings: dict[str, Any] = {
-            "ark": {"compress": compress, "as_text": self.text},
-            "raw": {"raw": options.raw},
-        }
-        self._encode: Encoder = functools.partial(encode, **settings.get(self.format, {}))
+        settings = {"compress": compress, "as_text": self.text, "raw": options.raw}
+        given = {name: setting for name, setting in settings.items() if setting}
+        self._encode: Encoder = functools.partial(encode, **given) if given else encode
         self._scp = None if scp is None else (os.path.realpath(scp), location_of(self.path))
-        self._offsets = SortedDict()
+        self._written = Written()
         self._lock = threading.Lock()
         self._sink: FileSink | FolderSink | None = None
         target = absolute(self.path, options.cwd)
@@ -97,7 +94,7 @@ class Writer:
             else:
                 self._sink = FileSink(target, self.format, options, resume, self.text)
             try:
-                self._offsets.update(self._sink.recover())
+                self._written.recent.update(self._sink.recover())
             except BaseException:
                 self.abort()
                 raise
@@ -119,23 +116,23 @@ class Writer:
             self.abort()
 
     def __del__(self) -> None:
-        if getattr(self, "_sink", None) is not None:
-            self._sink.partial.release()  # type: ignore[union-attr]
+        if (sink := getattr(self, "_sink", None)) is not None:
+            with contextlib.suppress(OSError):
+                sink.flush()
+            sink.partial.release()
 
     def __repr__(self) -> str:
         return f"<mmfeat.Writer {self.path!r}: {len(self):,} records{', closed' * (self._sink is None)}>"
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._written)
 
     def __iter__(self) -> Iterator[str]:
-        return map(decode_key, self._offsets)
+        with self._lock:
+            return map(decode_key, self._written.in_order())
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and encode_key(key) in self._offsets
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.write(key, value)
+        return isinstance(key, str) and encode_key(key) in self._written
 
     def write(self, key: str, value: Any, **meta: Any) -> None:
         """Add a record. `rate=` makes it a wave, and `rates=` are an FEC file's.
@@ -145,10 +142,12 @@ class Writer:
         try:
             if meta and (unknown := meta.keys() - set(self.meta_names)):
                 raise UsageError(f"has {min(unknown)}=, which the {self.format} format does not store")
-            encoded = self._encode(value, meta)
+            record, pieces = self._encode(value, meta)
         except UsageError as error:
             raise UsageError(f"{self.path}: {key!r} {error}") from None
-        self.write_encoded(key, *encoded)
+        self.write_encoded(key, record, pieces)
+
+    __setitem__ = write
 
     def write_encoded(self, key: str, record: Record, pieces: list[Any]) -> None:
         with self._lock:
@@ -158,10 +157,10 @@ class Writer:
                 name = sink.check_key(key)
             except UsageError as error:
                 raise UsageError(f"{self.path}: {error}") from None
-            if name in self._offsets:
+            if name in self._written:
                 raise DuplicateKeyError(f"{self.path}: the key {key!r} has already been written")
             try:
-                self._offsets[name] = sink.put(name, record, pieces)
+                self._written.recent[name] = sink.put(name, record, pieces)
             except OSError as error:
                 raise file_error(self.path, error, "write") from None
 
@@ -169,7 +168,7 @@ class Writer:
         """Add records that come from one store, keys and all, to a Kaldi archive that has none of them."""
         assert isinstance(self._sink, FileSink)
         with self._errors():
-            self._offsets.update(zip(run.keys, self._sink.put_run(run), strict=True))
+            self._written.recent.update(zip(run.keys.split(b"\0")[:-1], self._sink.put_run(run), strict=True))
 
     def close(self) -> None:
         """Give the files their names. If this fails, the ``.partial`` stays for `resume=True`."""
@@ -184,13 +183,14 @@ class Writer:
                     sink.partial.publish()
                 else:
                     self._publish_with_scp(sink, *self._scp)
-                sink.index()
+                sink.index(len(self))
         finally:
             sink.partial.release()
 
     def _publish_with_scp(self, sink: Any, scp: str, location: bytes) -> None:
         with replacing(scp) as file:
-            file.writelines(b"%s %s:%d\n" % (key, location, offset) for key, offset in self._offsets.items())
+            offsets, line = self._written.in_order(), b"%s " + location.replace(b"%", b"%%") + b":%d\n"
+            file.writelines(map(line.__mod__, zip(offsets, map(offsets.get, offsets), strict=True)))
             file.flush()
             os.fsync(file.fileno())
             # Two renames cannot be one, so for a moment there is no scp rather than a wrong one.
@@ -203,6 +203,8 @@ class Writer:
         with self._lock:
             sink, self._sink = self._sink, None
         if sink is not None:
+            with contextlib.suppress(OSError):  # Whatever stopped the run is the error to report.
+                sink.flush()
             # Even an empty one says that the finished output is not this run's.
             if not keep or not (sink.partial.has_content() or os.path.exists(sink.partial.final)):
                 sink.partial.remove()

@@ -1,0 +1,59 @@
+"""Writing a rush of tiny records together, since a system call for each would take most of their time."""
+
+from __future__ import annotations
+
+import os
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from ..formats.codec import Codec, Record
+from ..formats.kaldi import runs
+from ..formats.listing import Listing
+from .partial import PartialFile
+
+# A rush is so many records with no pause between them. Any slower writer loses nothing if it is killed.
+_RUSH, _PAUSE = 1000, 1e-3
+_MAX_HELD = 1 << 20
+
+
+class Gatherer:
+    def __init__(self, partial: PartialFile, listing: Listing) -> None:
+        self._partial, self._listing, self._pid = partial, listing, os.getpid()
+        self._codec: Codec | None = None
+        self._streak = self._start = self._end = 0
+        self._last = 0.0
+        self._held: list[tuple[bytes, int, Record]] = []
+
+    def hold(self, key: bytes, record: Record, pieces: list[Any]) -> int | None:
+        """Take an archive's record and give its offset; or flush, and leave it to the caller."""
+        (codec, nbytes, _, _), now = record, monotonic()
+        in_rush = codec is self._codec and nbytes < runs.SMALL and now - self._last < _PAUSE
+        self._codec, self._last, self._streak = codec, now, self._streak + 1 if in_rush else 0
+        if self._streak < _RUSH or codec not in runs.MATRICES:
+            self.flush()
+            return None
+        if self._end - self._start >= _MAX_HELD:
+            self.flush()
+            self._last = monotonic()
+        if not self._held:
+            self._start = self._end = self._partial.size
+        offset = self._end + len(key) + 1
+        # A copy, since the caller may reuse its array.
+        self._held.append((b"".join((key, b" ", *pieces)), len(key), record))
+        self._end = offset + nbytes
+        return offset
+
+    def flush(self) -> None:
+        """If this fails, the records are still held. A forked child leaves them to its parent."""
+        if not self._held or os.getpid() != self._pid:
+            return
+        entries, key_sizes, records = zip(*self._held, strict=True)
+        data = b"".join(entries)
+        if self._partial.size == self._start:  # Unless an interrupted flush got this far.
+            self._partial.append([data], len(data))
+        self._held = []
+        alike = records.count(records[0]) == len(records)
+        run = runs.Run(data, 0, np.array(key_sizes), records[0] if alike else list(records))
+        runs.list_run(run, self._start, self._listing)
