@@ -89,23 +89,28 @@ def in_turn(measures: dict[str, Callable[[], float]], rounds: int = ROUNDS, **ab
     return Result(ours, taken[peer], peer, **about)
 
 
+def mean_time(call: Callable[[Any], Any], items: Sequence[Any]) -> float:
+    began = time.perf_counter()
+    for item in items:
+        call(item)
+    return (time.perf_counter() - began) / len(items)
+
+
 def _timer(call: Callable[[Any], Any], items: Sequence[Any], per: float) -> Callable[[], float]:
     """Seconds a unit of work. Rounds go on through the items, so that none is still in the CPU's cache."""
     began, warmed = time.perf_counter(), 0
     while warmed < len(items) and time.perf_counter() - began < _WARM_UP:
         call(items[warmed])
         warmed += 1
-    count = max(1, int(_SECONDS_PER_ROUND * warmed / (time.perf_counter() - began)))
-    at = 0
+    each, at = (time.perf_counter() - began) / warmed, 0
 
     def measure() -> float:
-        nonlocal at
-        chosen = [items[(at + i) % warmed] for i in range(count)]
+        nonlocal each, at
+        # From the latest rate: the warm-up's includes page faults and loading kernels.
+        count = max(1, int(_SECONDS_PER_ROUND / each))
+        each = mean_time(call, [items[(at + i) % warmed] for i in range(count)])
         at += count
-        began = time.perf_counter()
-        for item in chosen:
-            call(item)
-        return (time.perf_counter() - began) / count / per
+        return each / per
 
     return measure
 

@@ -16,7 +16,7 @@ import numpy as np
 import mmfeat
 
 from . import data, peers, processes
-from .harness import US, Result, close, in_turn, job, race
+from .harness import US, Result, close, in_turn, job, mean_time, race
 from .processes import fresh
 
 target = functools.partial(job, "Targets")
@@ -290,23 +290,25 @@ def examples() -> Result:
 def image() -> Result:
     path, size = data.images() + ".ft.gz", 2 * 96 * 96
     mmfeat.index(path)
-    # One from each part of the file, in turn for both. The block cache is emptied, so each read inflates.
-    numbers = [int(21_700 * (part + 0.5) / 6) + 7 * part for part in range(6)]
-    store = mmfeat.open(path)
+    store, random = mmfeat.open(path), np.random.default_rng(0)
+    # The peer's time grows with the position, so it gets the middle of each sixth of the file.
+    few, many = (
+        [int(21_700 * (part + 0.5) / 6) for part in range(6)],
+        random.integers(21_700, size=300).tolist(),
+    )
 
-    def ours(_: None) -> list[Any]:
-        mmfeat.sources.gzipped.forget_blocks()
-        return [store["images", number] for number in numbers]
+    def ours(number: int) -> np.ndarray:
+        mmfeat.sources.gzipped.forget_blocks()  # So that each read inflates.
+        return store["images", number]
 
-    def theirs(_: None) -> list[Any]:
-        found = []
-        for number in numbers:
-            with gzip.open(path) as file:
-                file.seek(24 + number * size)
-                found.append(np.frombuffer(file.read(size), np.uint8).reshape(2, 96, 96))
-        return found
+    def theirs(number: int) -> np.ndarray:
+        with gzip.open(path) as file:
+            file.seek(24 + number * size)
+            return np.frombuffer(file.read(size), np.uint8).reshape(2, 96, 96)
 
-    return race(ours, {"gzip seek and read": theirs}, per=len(numbers), rounds=2)
+    assert all(np.array_equal(ours(number), theirs(number)) for number in few)
+    measures = {US: (ours, many), "gzip seek and read": (theirs, few)}
+    return in_turn({name: functools.partial(mean_time, *work) for name, work in measures.items()}, rounds=2)
 
 
 @target("Open a 30,000-packet FEC file, read one packet", 100, 1000)

@@ -147,7 +147,7 @@ def test_gzip_inflates_only_what_is_near(monkeypatch):
     assert same(store["images", [1100, 3]], images[[1100, 3]]) and sum(inflated) < 4 << 20
     inflated.clear()
     assert all(same(store["images", i], image) for i, image in enumerate(images))
-    assert sum(inflated) <= len(data) and gzipped._cached_bytes <= 4 << 20
+    assert sum(inflated) <= 1.05 * len(data) and gzipped._cached_bytes <= 4 << 20
 
 
 @pytest.mark.parametrize("lost", [4, 1_000_000])

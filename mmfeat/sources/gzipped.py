@@ -146,19 +146,19 @@ class GzipSource(Source):
             raise FormatError(f"{self.path}: the gzip stream ends before byte {stop}")
         return data
 
-    def _block(self, number: int) -> bytes:
+    def _block(self, number: int, until: int) -> bytes:
+        """A block, at least up to the offset `until`. It is inflated to its end only when it is wanted again."""
         global _cached_bytes
         start, stop = self._starts[number : number + 2]
-        name = (self._identity, start, stop)
+        name, until = (self._identity, start, stop), min(until, stop)
         with _lock:
-            if name in _blocks:
+            if len(block := _blocks.get(name, b"")) >= until - start:
                 _blocks.move_to_end(name)
-                return _blocks[name]
-        block = self._inflate(start, stop)
+                return block
+        block = self._inflate(start, stop if block or not self.checkpoints.points else until)
         with _lock:
-            if name not in _blocks:
-                _blocks[name] = block
-                _cached_bytes += len(block)
+            _cached_bytes += len(block) - len(_blocks.pop(name, b""))
+            _blocks[name] = block
             while _cached_bytes > CACHE_BYTES:
                 _cached_bytes -= len(_blocks.popitem(last=False)[1])
         return block
@@ -169,7 +169,7 @@ class GzipSource(Source):
         number = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
             base = self._starts[number]
-            pieces.append(memoryview(self._block(number))[start - base : stop - base])
+            pieces.append(memoryview(self._block(number, stop))[start - base : stop - base])
             number += 1
             start = self._starts[number]
         return b"".join(pieces)

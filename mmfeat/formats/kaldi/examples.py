@@ -137,6 +137,7 @@ class Example(Mapping[str, Member]):
 class _Parser:
     def __init__(self, buffer: Buffer, pos: int, end: int) -> None:
         self.buffer, self.pos, self.end = buffer, pos, end
+        self._data = np.frombuffer(buffer, np.uint8)
 
     def skip(self, nbytes: int) -> int:
         """Move on, and give the position before."""
@@ -148,10 +149,14 @@ class _Parser:
         return self.pos - nbytes
 
     def accept(self, token: bytes) -> bool:
-        found = self.buffer[self.pos : min(self.end, self.pos + len(token))]
-        if token.startswith(found):
-            self.skip(len(token))
-        return found == token
+        stop = self.pos + len(token)
+        if stop > self.end:
+            if token.startswith(self.buffer[self.pos : self.end]):
+                raise Truncated
+        elif self.buffer[self.pos : stop] == token:
+            self.pos = stop
+            return True
+        return False
 
     def expect(self, token: bytes) -> None:
         if not self.accept(token):
@@ -172,8 +177,8 @@ class _Parser:
         self.skip(len(name))
         count = self.count(b" <I1V> ")
         member = Member(decode_key(name), self.buffer, self.pos, count)
-        data = np.frombuffer(self.buffer, np.uint8)
-        self.pos = _read_indexes(min(count, self.end - self.pos), data, self.pos, self.end, count, _NOWHERE)
+        work = min(count, self.end - self.pos)
+        self.pos = _read_indexes(work, self._data, self.pos, self.end, count, _NOWHERE)
         if self.pos < 0:
             raise Truncated if self.pos == _CUT else Damage(f"has damaged indexes in {member.name!r}")
         return member

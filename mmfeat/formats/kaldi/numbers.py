@@ -15,6 +15,9 @@ _REAL = re.compile(REAL)
 _WORD = re.compile(rb"[^ \t\r\n;]+")
 _POWERS = tuple(10.0**power for power in range(64))
 _FINISHED, _WRONG_COUNT = -1, -2
+# Added to the text. It ends every loop over digits, so none need look for the end.
+_END = b"\n"
+_POSITIVE = (1 << 62) - 1
 
 
 @dual(f"UniTuple(int64, 2)({BYTES}, int64, int64, int64, boolean, float64[::1])", limit=1_000_000)
@@ -23,12 +26,13 @@ def _read_numbers(data: Any, at: int, done: int, cols: int, whole: bool, out: An
 
     Gives the position of the first word that needs more care, or a negative status, and the count so far.
     """
-    end = len(data)
+    end = len(data) - 1
     line_start = done - done % cols
     if done and line_start == done:
         line_start -= cols  # We resume just after a number, so its line is still open.
     while True:
-        char = data[at] if at < end else 10
+        # The mask tells the compiler that no index is negative.
+        char = data[at & _POSITIVE]
         if char == 32 or char == 9 or char == 13:
             at += 1
             continue
@@ -45,29 +49,31 @@ def _read_numbers(data: Any, at: int, done: int, cols: int, whole: bool, out: An
         word = at
         at += char == 45
         mantissa = power = 0
-        first = at
-        while at < end and 48 <= data[at] <= 57 and at - first < 18:
-            mantissa = mantissa * 10 + (data[at] - 48)
+        first, after = at, data[at & _POSITIVE]
+        while 48 <= after <= 57 and at - first < 18:
+            mantissa = mantissa * 10 + (after - 48)
             at += 1
+            after = data[at & _POSITIVE]
         digits = at - first
-        if not whole and at < end and data[at] == 46:
-            at += 1
-            while at < end and 48 <= data[at] <= 57:
+        if after == 46 and not whole:
+            first = at = at + 1
+            after = data[at & _POSITIVE]
+            while 48 <= after <= 57:
                 if mantissa < 10**17:  # Later digits matter only at a tie, which is handed back below.
-                    mantissa = mantissa * 10 + (data[at] - 48)
+                    mantissa = mantissa * 10 + (after - 48)
                     power -= 1
-                digits += 1
                 at += 1
-        if not whole and at + 2 < end and data[at] | 32 == 101 and (data[at + 1] == 43 or data[at + 1] == 45):
+                after = data[at & _POSITIVE]
+            digits += at - first
+        if after | 32 == 101 and not whole and (data[at + 1] == 43 or data[at + 1] == 45):
             sign, exponent = 44 - data[at + 1], 0
-            at += 2
-            first = at
-            while at < end and 48 <= data[at] <= 57 and at - first < 4:
+            first = at = at + 2
+            while 48 <= data[at] <= 57 and at - first < 4:
                 exponent = exponent * 10 + (data[at] - 48)
                 at += 1
             digits *= at > first
             power += sign * exponent
-        after = data[at] if at < end else 10
+            after = data[at]
         ended = after == 32 or after == 10 or after == 13 or after == 9 or after == 59
         if not digits or not ended or not -37 <= power <= 20:
             return word, done
@@ -99,7 +105,7 @@ def read_numbers(text: bytes, rows: int, cols: int, dtype: np.dtype, first_row: 
     if rows * cols > len(text):
         raise Damage(f"has rows of different lengths; the first has {cols} numbers")
     whole = dtype.kind == "i"
-    out, data = np.empty(rows * cols), np.frombuffer(text, np.uint8)
+    out, data = np.empty(rows * cols), np.frombuffer(text + _END, np.uint8)
     at = done = 0
     work = len(text)
     while cols:

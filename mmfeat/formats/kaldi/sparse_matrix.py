@@ -73,9 +73,10 @@ class SparseRows(Codec, family="sparse"):
         indptr, places = np.zeros(vectors + 1, np.int64), np.empty(nbytes // 10, np.int64)
         places = places[: _checked_walk(buffer, pos + self.head, pos + nbytes, vectors, indptr, places)[2]]
         indices, values = _gather(buffer, places, "<i4"), _gather(buffer, places + 5, "<f4")
-        if (doubles := _gather(buffer, places + 4, "|u1") == 8).any():
+        if nbytes > self.head + 13 * vectors + 10 * len(places):
+            doubles = _gather(buffer, places + 4, "|u1") == 8
             values[doubles] = _gather(buffer, places[doubles] + 5, "<f8")
-        if (indices.view(np.uint32) >= width).any():
+        if np.count_nonzero(indices.view(np.uint32) >= width):
             raise Damage(f"has an index outside its {width} columns")
         return Sparse(indptr, indices, values, self.shape(rows, cols)).rows(start, stop)
 
