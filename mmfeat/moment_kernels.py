@@ -7,11 +7,10 @@ from typing import Any
 from .jit import compiled
 
 _FLOATS = ("float32", "float64")
+_SUMS = ", ".join(["float64[::1]"] * 3)
 
 
-@compiled(
-    *(f"void(Array({real}, 2, 'C', readonly=True), {', '.join(['float64[::1]'] * 3)})" for real in _FLOATS)
-)
+@compiled(*(f"void(Array({real}, 2, 'C', readonly=True, aligned=False), {_SUMS})" for real in _FLOATS))
 def accumulate(values: Any, origin: Any, sums: Any, squares: Any) -> None:
     """Add up each column's distances from `origin`, and their squares."""
     rows, cols = values.shape

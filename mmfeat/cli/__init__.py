@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -23,6 +25,9 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Looking for cycles among numba's many objects, as it loads and again on exit, takes a sixth of a second.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     args = parse_arguments(sys.argv[1:] if argv is None else argv)
     try:
         with warnings.catch_warnings():

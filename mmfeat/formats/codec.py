@@ -39,6 +39,8 @@ class Codec:
     is_view: ClassVar[bool] = False
     is_plain = False
     """Whether the values are simply the bytes after the header, in C order."""
+    is_bare = False
+    """Whether it has no meta, and either a `plain_rank` or a `decode` that makes a new, native array."""
     by_rows: ClassVar[bool] = True
     """Whether `decode` can give a range of rows."""
     is_array: ClassVar[bool] = True
@@ -160,6 +162,7 @@ class Dense(Codec, family="dense"):
         self.cell = self.dtype.itemsize * math.prod(inner)
         self.is_plain = type(self).decode is Dense.decode
         self.plain_rank = ndim if type(self) is Dense and ndim < 3 and self.dtype.isnative else 0
+        self.is_bare = bool(self.plain_rank)
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
         pitch = cols * self.cell

@@ -91,6 +91,7 @@ class Sidecar:
         if len(buffer) != self._end + 4 * self.blocks:
             raise DamagedSidecar("is not as long as its header says")
         self.trusted = False
+        self._checked: set[int] = set()
         self.mapped = isinstance(buffer, maps.FileMap)
 
     def start(self, section: str) -> int:
@@ -104,19 +105,22 @@ class Sidecar:
     def read(self, section: str, offset: int, nbytes: int) -> bytes:
         start = self.start(section) + offset
         if not self.trusted:
-            self._check(start, start + nbytes)
+            blocks = range((start - self._body) // BLOCK, -((self._body - start - nbytes) // BLOCK))
+            if not self._checked.issuperset(blocks):
+                self._check(blocks)
+                self._checked.update(blocks)
         return self.buffer[start : start + nbytes]
 
-    def _check(self, start: int, stop: int) -> None:
+    def _check(self, blocks: range) -> None:
         data = memoryview(self.buffer)[self._body : self._end]
-        for block in range((start - self._body) // BLOCK, -((self._body - stop) // BLOCK)):
+        for block in blocks:
             (expected,) = struct.unpack_from("<I", self.buffer, self._end + 4 * block)
             if zlib.crc32(data[block * BLOCK : (block + 1) * BLOCK]) != expected:
                 raise DamagedSidecar(f"fails its checksum at byte {self._body + block * BLOCK}")
 
     def check_all(self) -> None:
         if not self.trusted:
-            self._check(self._body, self._end)
+            self._check(range(self.blocks))
             self.trusted = True
 
     def check_unchanged(self) -> None:

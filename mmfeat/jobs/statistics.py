@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, overload
@@ -14,11 +15,10 @@ from ..errors import FormatError, MissingKeyError, UsageError
 from ..formats.kaldi.audio import is_audio
 from ..moments import GroupedStats, Stats
 from ..options import Path
-from ..reading.batches import Request
 from ..reading.contents import Contents
 from ..reading.opening import as_contents
 from ..reading.store import Store
-from .shards import PIECE_BYTES, pieces_of, shards_of
+from .shards import pieces_of, shards_of, small_at_once
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -39,54 +39,60 @@ class _Sums:
         )
 
 
-def _vectors_at_once(chunk: Contents) -> np.ndarray | None:
-    first = chunk.place(chunk.key_at(0))
-    codec = first.codec
-    if codec.ndim != 1 or not codec.is_array or is_audio(codec) or len(chunk) * first.nbytes > PIECE_BYTES:
+def _speaker(by: Mapping[str, Any] | None, key: str) -> str | None:
+    if by is None:
         return None
-    same_size = (chunk.lengths() == first.height).all()
-    return chunk.batch(chunk.selection.array(), Request())[0] if same_size else None
+    if key not in by:
+        raise MissingKeyError(f"{key!r} has no speaker in by=")
+    return str(by[key])
 
 
-def _pieces(shard: Contents, together: bool) -> Iterator[tuple[str, np.ndarray]]:
-    """Each record's rows, a bounded number at a time. A vector is one row, and may come with others."""
+def _one_by_one(contents: Contents) -> Iterator[tuple[str, np.ndarray]]:
+    """Each record's rows, a bounded number at a time. A vector is one row."""
+    for key, place in contents.places():
+        codec = place.codec
+        if not (codec.is_array and codec.ndim) or place.dtype.kind not in "biuf":
+            raise UsageError(f"{key!r} is a {codec.name} record, which has no columns of numbers")
+        if codec.ndim == 1:
+            values = np.asarray(place.whole())
+            yield key, values[:, None] if is_audio(codec) else values
+        else:
+            yield from ((key, np.asarray(piece)) for piece in pieces_of(place))
+
+
+def _pieces(shard: Contents, by: Mapping[str, Any] | None) -> Iterator[tuple[str, str | None, np.ndarray]]:
+    """A key, its speaker, and rows of that record and perhaps of the speaker's next ones."""
     for chunk in shard.chunks():
-        if together and (vectors := _vectors_at_once(chunk)) is not None:
-            yield chunk.key_at(0), vectors
+        data, lengths = small_at_once(chunk) or (None, np.zeros(1))
+        if data is None or not lengths.all() or (data.ndim == 2 and np.ptp(lengths)):
+            yield from ((key, _speaker(by, key), rows) for key, rows in _one_by_one(chunk) if rows.size)
             continue
-        for key, place in chunk.places():
-            codec = place.codec
-            if not (codec.is_array and codec.ndim) or place.dtype.kind not in "biuf":
-                raise UsageError(f"{key!r} is a {codec.name} record, which has no columns of numbers")
-            if codec.ndim == 1:
-                values = np.asarray(place.whole())
-                yield key, values[:, None] if is_audio(codec) else values
-            else:
-                yield from ((key, np.asarray(piece)) for piece in pieces_of(place))
+        keys, start = list(chunk), 0
+        speakers = [None] * len(keys) if by is None else [_speaker(by, key) for key in keys]
+        for speaker, same in itertools.groupby(speakers):
+            stop = start + len(list(same))
+            rows, counts = data[start:stop], lengths[start:stop]
+            if counts.min() < data.shape[1]:
+                rows = rows[np.arange(data.shape[1]) < counts[:, None]]
+            if rows.size:
+                yield keys[start], speaker, rows
+            start = stop
 
 
 def _of_shard(by: Mapping[str, Any] | None, shard: Contents) -> dict[Any, tuple[str, Stats]]:
     from ..moment_kernels import accumulate
 
     groups: dict[Any, _Sums] = {}
-    for key, values in _pieces(shard, by is None):
-        if not values.size:
-            continue
-        if by is not None and key not in by:
-            raise MissingKeyError(f"{key!r} has no speaker in by=")
+    for key, group, values in _pieces(shard, by):
         exact = np.float32 if values.dtype.itemsize < 4 or values.dtype.str[1:] == "f4" else np.float64
         values = np.ascontiguousarray(values, exact).reshape(-1, values.shape[-1])
-        values = values if values.flags.aligned else values.copy()
-        group = None if by is None else str(by[key])
         sums = groups.get(group) or groups.setdefault(group, _Sums(key, values[0]))
         if values.shape[1] != len(sums.origin):
             raise _widths_differ(key, values.shape[1], sums.key, len(sums.origin))
         accumulate(values, sums.origin, sums.sums, sums.squares)
         sums.count += len(values)
     if not all(np.isfinite(sums.squares).all() for sums in groups.values()):
-        key = next(
-            (key for key, values in _pieces(shard, False) if not np.isfinite(values).all()), "a record"
-        )
+        key = next((key for key, values in _one_by_one(shard) if not np.isfinite(values).all()), "a record")
         raise FormatError(
             f"{key!r} holds NaN or infinity, so there are no statistics; mmfeat verify lists them all"
         )

@@ -18,10 +18,13 @@ from ..indexing.sidecar import DamagedSidecar
 from ..options import Options, make_options
 from ..reading.contents import Contents
 from ..reading.reader import Reader
-from .shards import pieces_of, shards_of
+from .shards import pieces_of, shards_of, small_at_once
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+_Widths = dict[int, tuple[int, list[str]]]
+"""For each width of matrices, their number and their first keys."""
 
 _KEYS_NAMED = 5
 _ANY_WIDTH = ("wave", "AUDIO", "flac", "posterior", "text-posterior", "filetensor")
@@ -46,28 +49,38 @@ def _is_finite(value: Any) -> bool:
     return (
         not isinstance(value, np.ndarray | np.generic)
         or value.dtype.kind not in "fc"
-        or bool(np.isfinite(value).all())
+        or bool(np.isfinite(np.asarray(value)).all())
     )
 
 
-def _of_shard(shard: Contents) -> tuple[list[Problem], dict[int, tuple[int, list[str]]]]:
-    """The shard's problems, and for each width of its matrices their number and first keys."""
-    problems: list[Problem] = []
-    widths: dict[int, tuple[int, list[str]]] = {}
-    index = shard.index
-    for key, row in zip(shard, map(int, shard.selection.rows), strict=True):
+def _note_width(widths: _Widths, width: int, count: int, keys: list[str]) -> None:
+    so_far, named = widths.get(width, (0, []))
+    widths[width] = so_far + count, (named + keys)[:_KEYS_NAMED]
+
+
+def _one_by_one(chunk: Contents, widths: _Widths) -> Iterator[Problem]:
+    for key, row in zip(chunk, map(int, chunk.selection.rows), strict=True):
         try:
-            table = index.whole()
-            place = shard.place(key, (table, row, table.entry(row)))
+            table = chunk.index.whole()
+            place = chunk.place(key, (table, row, table.entry(row)))
             if not all(map(_is_finite, pieces_of(place))):
-                message = f"{place.source.path}: {key!r} holds NaN or infinity"
-                problems.append(Problem("nonfinite", key, message))
+                yield Problem("nonfinite", key, f"{place.source.path}: {key!r} holds NaN or infinity")
         except Error as error:
-            problems.append(Problem("missing" if isinstance(error, FileError) else "damage", key, str(error)))
+            yield Problem("missing" if isinstance(error, FileError) else "damage", key, str(error))
             continue
         if place.codec.ndim == 2 and place.height and place.codec.name not in _ANY_WIDTH:
-            count, keys = widths.get(place.width, (0, []))
-            widths[place.width] = count + 1, keys if count >= _KEYS_NAMED else [*keys, key]
+            _note_width(widths, place.width, 1, [key])
+
+
+def _of_shard(shard: Contents) -> tuple[list[Problem], _Widths]:
+    problems: list[Problem] = []
+    widths: _Widths = {}
+    for chunk in shard.chunks():
+        batch = small_at_once(chunk)
+        if batch is None or not (batch[1].all() and _is_finite(batch[0])):
+            problems += _one_by_one(chunk, widths)
+        elif batch[0].ndim == 3:
+            _note_width(widths, batch[0].shape[2], len(chunk), list(chunk))
     return problems, widths
 
 
@@ -89,11 +102,11 @@ def _duplicates(contents: Contents) -> Iterator[Problem]:
                 yield Problem("duplicate", key, f"{contents.anchor}: {key!r} occurs {count} times")
 
 
-def _odd_widths(anchor: str, widths: dict[int, tuple[int, list[str]]]) -> Iterator[Problem]:
+def _odd_widths(anchor: str, widths: _Widths) -> Iterator[Problem]:
     usual = max(widths, key=lambda width: widths[width][0], default=0)
     for width, (count, keys) in widths.items():
         if width != usual:
-            named = ", ".join(map(repr, keys[:_KEYS_NAMED]))
+            named = ", ".join(map(repr, keys))
             message = f"{anchor}: {count} records have {width} columns ({named}), and {widths[usual][0]} have {usual}"
             yield Problem("width", keys[0], message)
 
@@ -133,10 +146,9 @@ def verify(source: Any, *, executor: Executor | None = None, **options: Any) -> 
     contents = Contents(Reader(texts, index))
     problems += [Problem("damage", None, message) for message in index.damage()]
     problems += _duplicates(contents)
-    widths: dict[int, tuple[int, list[str]]] = {}
+    widths: _Widths = {}
     for found, more in parallel.run(_of_shard, shards_of(contents), executor, "verifying"):
         problems += found
         for width, (count, keys) in more.items():
-            so_far, named = widths.get(width, (0, []))
-            widths[width] = so_far + count, (named + keys)[:_KEYS_NAMED]
+            _note_width(widths, width, count, keys)
     return [*_once_per_file(problems), *_odd_widths(inputs.anchor, widths)]

@@ -45,7 +45,7 @@ def _as_kaldiio(record: Any, value: Any) -> Any:
 
 
 def _value(record: Any) -> Any:
-    return record.own() if record.codec.plain_rank else _as_kaldiio(record, record.own())
+    return record.own() if record.codec.is_bare else _as_kaldiio(record, record.own())
 
 
 def load_mat(

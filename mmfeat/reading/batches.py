@@ -192,7 +192,7 @@ class _Batch:
     def decode(self, out: np.ndarray, pad: np.ndarray) -> None:
         """Fill `out`, whose second axis is frames."""
         entries, counts = self.entries, self.counts
-        addresses = self.checked_addresses() if batch_budget.spend(0) else None
+        addresses = self.checked_addresses() if batch_budget.spend(len(entries)) else None
         if addresses is None:
             self.announce(False)
         else:

@@ -145,13 +145,17 @@ class Contents:
         return place if self.normalizer is None else self.normalizer.wrap(place)
 
     def value(self, key: Any, own: Own | None = None, found: Found | None = None) -> Any:
-        """A whole record, read-only. With `own`, a copy of a plain one, and what `own` makes of any other.
+        """A whole record, read-only. With `own`, a writable array of a bare one, and what `own` makes of any other.
 
         The usual case goes without `find` and a `Place`, whose calls would double the time of a small read.
         """
         reader, now = self._opened, monotonic()
-        if reader is None or self.normalizer is not None:
+        if reader is None:
             return self._through_place(key, own, found)
+        if self.normalizer is not None:
+            stored = Contents(reader, self._subset).value(key, self.normalizer.unscaled, found)
+            values = self.normalizer.applied(key, stored)
+            return frozen(values) if own is None else values
         table = reader.index.table
         if found is not None:
             table, row, entry = found
@@ -171,7 +175,7 @@ class Contents:
                 codec = table.codecs[number]
             elif plain := reader.targets.follower.glance(source, table.key_of(entry), offset):
                 (codec, nbytes, rows, cols), check, lead = plain
-        if codec is not None and nbytes <= MAX_ANNOUNCED_VIEW and ((rank := codec.plain_rank) or own is None):
+        if codec is not None and nbytes <= MAX_ANNOUNCED_VIEW and (own is None or codec.is_bare):
             if now <= source.due:
                 buffer, pos = source.map, offset
             else:
@@ -179,15 +183,16 @@ class Contents:
                 pos = offset - base
             start = pos + codec.head
             if crc32(buffer[pos - lead : start]) == check:
-                if rank:
+                if rank := codec.plain_rank:
                     shape = (rows, cols) if rank == 2 else rows
                     if own is None:
                         return view(buffer, start, shape, codec.dtype, None)
                     return np.ndarray(shape, codec.dtype, buffer, start).copy()
                 try:
-                    return frozen(codec.decode(buffer, pos, nbytes, rows, cols, 0, rows))
+                    values = codec.decode(buffer, pos, nbytes, rows, cols, 0, rows)
                 except Damage as damage:
                     raise reader.place(table, row, entry).blame(damage) from None
+                return frozen(values) if own is None else values
         return self._through_place(key, own, (table, row, entry))
 
     def _through_place(self, key: Any, own: Own | None, found: Found | None) -> Any:

@@ -11,6 +11,7 @@ from ..errors import MissingKeyError, UsageError
 from ..formats.listing import decode_key
 from ..moment_kernels import rescale
 from ..moments import Scaling, Stats
+from .copies import read
 from .place import Place
 
 _MAX_CACHED_BYTES = 32 << 20
@@ -75,6 +76,16 @@ class Normalizer:
     def wrap(self, place: Place) -> NormalizedPlace:
         dtype = self.dtype(place.dtype)
         return NormalizedPlace(place, dtype, self.scaling(decode_key(place.key), place.shape, dtype))
+
+    def unscaled(self, place: Place) -> np.ndarray:
+        return read(place, 0, None, self.dtype(place.dtype), None)
+
+    def applied(self, key: str, values: np.ndarray) -> np.ndarray:
+        """A whole record, which is the caller's own and may be overwritten."""
+        dtype = self.dtype(values.dtype)
+        values = values.astype(dtype, copy=False)
+        _apply(self.scaling(key, values.shape, dtype), values)
+        return values
 
     def apply_each(self, scalings: list[Scaling], data: np.ndarray, starts: Any, counts: np.ndarray) -> None:
         """Normalise a batch in place, leaving its padding as it is."""

@@ -117,12 +117,13 @@ class Place:
         return damage.at(self.source.path, self.offset, decode_key(self.key))
 
     def meta(self) -> dict[str, Any]:
+        if type(self.codec).meta is Codec.meta:
+            return {}
         sizes = self.nbytes, self.rows, self.cols
         try:
-            meta = self.codec.meta(*self.fetch(self.codec.meta_spans(*sizes)), *sizes)
+            return self.codec.meta(*self.fetch(self.codec.meta_spans(*sizes)), *sizes)
         except Damage as damage:
             raise self.blame(damage) from None
-        return meta
 
     def values(self, start: int, stop: int) -> Any:
         """Those rows: a view if the bytes allow one."""

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 CHUNK = 4096
 """Rows handled at a time wherever each becomes a Python object."""
 batch_budget = Budget(100_000)
-"""Records looked up together before doing so in kernels pays."""
+"""Records looked up or decoded together before doing so in kernels pays."""
 
 _RESOLVED_AT_ONCE = 1 << 16
 

@@ -81,6 +81,8 @@ def split_lists(values: np.ndarray, bounds: Any) -> tuple[np.ndarray, ...]:
 
 
 class IntVector(Codec, family="ints"):
+    is_bare = True
+
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
         return self.head, self.head + 5 * start, 5 * (stop - start), 0, 1
 

@@ -38,6 +38,8 @@ def kernels() -> ModuleType:
 
 
 class Compressed(Codec, family="compressed"):
+    is_bare = True
+
     def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
         super().__init__(name, dtype, head, ndim, inner)
         self.form = int(name[2:] or 1)
