@@ -23,7 +23,8 @@ def main() -> int:
     args = parser.parse_args()
     if not shutil.which("copy-feats"):
         parser.error("Kaldi's programs must be on the PATH; docs/performance.md says how to install them")
-    importlib.import_module(".paths", __package__)
+    for module in "targets", "paths", "drop_in", "commands":
+        importlib.import_module(f".{module}", __package__)
     jobs, group = [job for job in JOBS if re.search(args.only, f"{job.group}: {job.name}")], None
     groups = {job.group for job in jobs}
     if args.update_docs and len(jobs) != sum(job.group in groups for job in JOBS):
@@ -41,7 +42,7 @@ def main() -> int:
         if "Targets" in groups:
             report.update_headline(docs.parent / "README.md", jobs)
             report.draw(docs / "performance.png", jobs)
-    if slower := [job.name for job in jobs if job.result and job.result.ratio < 1]:
+    if slower := [job.name for job in jobs if job.result and job.result.ratio < 1 and not job.floor]:
         print(f"\nSlower than a peer: {'; '.join(slower)}")
     missed = [job.name for job in jobs if not job.holds]
     print(f"\nFloors missed: {'; '.join(missed)}" if missed else "\nEvery floor holds.")

@@ -169,5 +169,9 @@ def speakers(stem: str, count: int) -> None:
     Path(stem + ".txt").write_text("".join(f"{key(number)} {key(number)[:9]}\n" for number in range(count)))
 
 
+def locations(stem: str) -> dict[str, str]:
+    return dict(line.split() for line in Path(stem + ".scp").read_text().splitlines())
+
+
 def forget_sidecar(source: str) -> None:
     Path(source + ".mmidx").unlink(missing_ok=True)

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import functools
-import sys
-from pathlib import Path
 from typing import Any
 
 import kaldi_native_io
 import numpy as np
 
 import mmfeat
-import mmfeat.kaldiio as drop_in
 
 from . import data, peers, targets
-from .harness import Result, close, job, race
+from .harness import Result, job, race
 from .targets import arrays_of, batches, by_key, cold, crops, in_order, indexing, iterate, opening, writing
 
 partial = functools.partial
 shape = partial(job, "Other shapes and sizes")
 interface = partial(job, "Other interfaces")
-front = partial(job, "The kaldiio drop-in")
-command = partial(job, "Commands, as whole processes")
 
 for cols, count in (13, 3000), (40, 3000), (257, 1000), (1024, 250):
     stem = partial(data.matrices, "CM", count, cols)
@@ -32,6 +27,8 @@ for codec in "CM", "CM2", "FM":
     shape(f"{codec} record of 5 rows")(lambda codec=codec: by_key(data.matrices(codec, 50_000, 40, 5)))
 shape("CM record of 500,000 rows")(lambda: by_key(data.matrices("CM", 3, 40, 500_000)))
 shape("200 rows of a 500,000-row FM record")(lambda: crops(data.matrices("FM", 3, 40, 500_000)))
+shape("200-row crop of an FM utterance")(lambda: crops(data.matrices("FM")))
+shape("`batch` of 1 embedding")(lambda: batches(data.embeddings(), 1, "FloatVector"))
 shape("`batch` of 8 embeddings, each")(lambda: batches(data.embeddings(), 8, "FloatVector"))
 shape("`batch` of 32 FM utterances, each")(lambda: batches(data.matrices("FM"), 32))
 shape("One embedding of 10")(lambda: by_key(data.embeddings(10), "FloatVector"))
@@ -88,6 +85,9 @@ for name, stem, kind in (
     )
     interface(f"`items()`, {name}, each")(lambda stem=stem, kind=kind: in_order(stem(), iterate, kind))
     interface(f"`stream`, {name}, each")(lambda stem=stem, kind=kind: in_order(stem(), mmfeat.stream, kind))
+    interface(f"`stream` of an scp, {name}, each")(
+        lambda stem=stem, kind=kind: in_order(stem(), lambda ark: mmfeat.stream(ark[:-3] + "scp"), kind)
+    )
 
 
 @interface("`stream` from a pipe, CM, each")
@@ -136,13 +136,16 @@ interface("`batch` of 1,024 from such an scp, each")(
 )
 
 
-@interface("Normalised CM utterance")
-def normalised() -> Result:
-    stem = data.matrices("CM")
+def normalised(stem: str, kind: str = "FloatMatrix") -> Result:
     stats = mmfeat.stats(stem + ".scp")
     store = mmfeat.open(stem + ".scp").normalized(stats, variance=True)
     mean, scale = stats.mean.astype("f4"), (1 / stats.std).astype("f4")
-    return through(stem, lambda _, key: store[key], lambda table, key: (table[key] - mean) * scale)
+    return through(stem, lambda _, key: store[key], lambda table, key: (table[key] - mean) * scale, kind)
+
+
+interface("Normalised CM utterance")(lambda: normalised(data.matrices("CM")))
+interface("Normalised FM utterance")(lambda: normalised(data.matrices("FM")))
+interface("Normalised embedding")(lambda: normalised(data.embeddings(100_000), "FloatVector"))
 
 
 @interface("Joined CM utterance and alignment")
@@ -200,7 +203,7 @@ def lhotse_cut() -> Result:
         about |= {"num_frames": 200, "duration": 2, "storage_type": storage}
         return {
             key: lhotse.Features(**about, storage_path=at, storage_key=key)
-            for key, at in locations(data.matrices("CM")).items()
+            for key, at in data.locations(data.matrices("CM")).items()
         }
 
     ours, theirs = manifests(mmfeat.lhotse.MmfeatReader.name), manifests("kaldiio")
@@ -227,123 +230,3 @@ for name, stem, writer, options in (
     interface(f"`Writer`, {name}, each")(
         lambda stem=stem, writer=writer, options=options: writing(arrays_of(stem()), writer, **options)
     )
-
-
-def locations(stem: str) -> dict[str, str]:
-    return dict(line.split() for line in Path(stem + ".scp").read_text().splitlines())
-
-
-def drop_in_race(call: Any, items: Any = (None,), **options: Any) -> Result:
-    """`call(module)` gives the function to time."""
-    return race(
-        call(drop_in), {name: call(module) for name, module in peers.KALDIIOS.items()}, items, **options
-    )
-
-
-def save_all(module: Any, values: dict[str, Any], options: dict[str, Any], _: None) -> int:
-    """Over an existing file, so that the time is the library's and not the file system's."""
-    Path(data.path("saved.ark")).touch()
-    with open(data.path("saved.ark"), "r+b") as file:
-        module.save_ark(file, values, **options)
-        return len(values) if options.get("text") else file.tell()
-
-
-for name, stem, options in (
-    ("CM", partial(data.matrices, "CM", 500), {"compression_method": 2}),
-    ("CM2", partial(data.matrices, "CM2", 500), {"compression_method": 3}),
-    ("FM", partial(data.matrices, "FM", 500), {}),
-    ("embeddings", partial(data.embeddings, 100_000), {}),
-    ("alignments", data.alignments, {}),
-    ("waves", data.waves, {}),
-    ("text", partial(data.matrices, "text", 10), {"text": True}),
-):
-    floor = 5 if name == "CM" else 1
-
-    @front(f"`load_mat`, {name}", floor)
-    def load_mat(stem: Any = stem) -> Result:
-        return drop_in_race(
-            lambda module: partial(module.load_mat, fd_dict={}), data.shuffled(locations(stem()).values())
-        )
-
-    @front(f"`load_scp(...)[key]`, {name}", floor)
-    def load_scp(stem: Any = stem) -> Result:
-        data.forget_sidecar(scp := stem() + ".scp")
-        return drop_in_race(
-            lambda module: module.load_scp(scp, max_cache_fd=64).__getitem__, data.shuffled(locations(stem()))
-        )
-
-    for function, suffix in ("load_scp_sequential", ".scp"), ("load_ark", ".ark"):
-
-        @front(f"`{function}`, {name}, each", floor)
-        def load_all(stem: Any = stem, function: str = function, suffix: str = suffix) -> Result:
-            path, count = stem() + suffix, len(locations(stem()))
-            return drop_in_race(
-                lambda module: lambda _: peers.drain(getattr(module, function)(path)), per=count, rounds=3
-            )
-
-    @front(f"`save_ark`, {name}, each", floor)
-    def save_ark(stem: Any = stem, options: dict[str, Any] = options) -> Result:
-        values = dict(drop_in.load_ark(stem() + ".ark"))
-        return drop_in_race(
-            lambda module: partial(save_all, module, values, options), per=len(values), rounds=3
-        )
-
-
-def processes(ours: str, theirs: str, stem: Any, agree: Any = close) -> Result:
-    """In both lines, {} is the data's stem and @ the folder for output."""
-    mmfeat.index(stem() + ".scp")
-
-    def start(*front: str, line: str) -> Any:
-        return lambda _: data.run(*front, *line.replace("{}", stem()).replace("@", data.path("out")).split())
-
-    return race(
-        start(sys.executable, "-m", "mmfeat", line=ours),
-        {theirs.split()[0]: start(line=theirs)},
-        agree=agree,
-        rounds=3,
-    )
-
-
-def same_output(*_: Any) -> bool:
-    return Path(data.path("out.ark")).read_bytes() == Path(data.path("out.kaldi")).read_bytes()
-
-
-def same_words(ours: bytes, theirs: bytes) -> bool:
-    return ours.split() == theirs.split()
-
-
-def counts_alike(ours: bytes, theirs: bytes) -> bool:
-    return f"{sum(map(int, theirs.split()[1::2])):,}".encode() in ours
-
-
-CM, FM = partial(data.matrices, "CM", 12_000), partial(data.matrices, "FM")
-for name, arguments in {
-    "`ls --lengths`, 12,000 CM utterances": (
-        "ls {}.scp --lengths",
-        "feat-to-len scp:{}.scp ark,t:-",
-        CM,
-        same_words,
-    ),
-    "`info`, the same": ("info {}.scp", "feat-to-len scp:{}.scp ark,t:-", CM, counts_alike),
-    "`stats`, the same": ("stats {}.scp -o @.mat --overwrite", "compute-cmvn-stats scp:{}.scp @.kaldi", CM),
-    "`verify`, the same": ("verify {}.scp", "copy-feats scp:{}.scp ark:/dev/null", CM),
-    "`convert --compress 2`, 3,000 FM utterances": (
-        "convert {}.scp @.ark --compress 2 --overwrite",
-        "copy-feats --compress --compression-method=2 scp:{}.scp ark:@.kaldi",
-        FM,
-        same_output,
-    ),
-    "`convert`, 500,000 embeddings": (
-        "convert {}.scp @.ark --overwrite",
-        "copy-vector scp:{}.scp ark:@.kaldi",
-        data.embeddings,
-        same_output,
-    ),
-    "`cat`, 500,000 embeddings": ("cat {}.scp", "copy-vector scp:{}.scp ark:-", data.embeddings),
-}.items():
-    command(name)(partial(processes, *arguments))
-command("`cat`, 10 CM utterances")(
-    partial(
-        processes, "cat {}.scp --compress 0", "copy-feats scp:{}.scp ark:-", partial(data.matrices, "CM", 10)
-    )
-)

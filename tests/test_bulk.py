@@ -107,6 +107,12 @@ def rushed(count):
         ("rush(); out.abort()", 9000),
         ("rush(); del out", 9000),
         ("rush(); os.fork() or sys.exit(); os.wait(); out.close()", 9000),
+        ("os.fork() and (os.wait(), os._exit(0)); rush(); out.close()", 9000),
+        ("rush(); os.fork() or out.close(); os.wait(); out.close()", 9000),
+        (
+            "import threading as t; t.Thread(target=lambda: t.Event().wait(), daemon=True).start(); rush()",
+            9000,
+        ),
         ("rush(); os.kill(os.getpid(), 9)", 9000 - 2600),
         ("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, 2 << 20)); rush()", 2500),
     ],

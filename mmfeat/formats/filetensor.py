@@ -52,8 +52,8 @@ class Sixteenths(Dense, family="sixteenths"):
 
 
 def _byte_order(head: bytes) -> tuple[str, int] | None:
-    for order, name in ("<", "little"), (">", "big"):
-        code = int.from_bytes(head[:4], name) - _FAMILY  # type: ignore[arg-type]
+    for order, magic in ("<", head[:4][::-1]), (">", head[:4]):
+        code = int.from_bytes(magic) - _FAMILY
         if code in _DTYPES:
             return order, code
     return None

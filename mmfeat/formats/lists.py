@@ -201,10 +201,17 @@ def parse(source: Source, column: str | None) -> Located:
         rows["file"], rows["key_nbytes"] = np.repeat(files, np.diff(changes, append=len(paths))), key_sizes
         keys = Strings(lines.text, lines.starts[first], key_sizes)
         listing.add_run(rows, keys.packed(), keys.checksums())
-    ranges = np.full((listing.count, 4), -1) if ranged else None
-    for row, bounds in ranged.items():
-        ranges[row : row + len(bounds)] = bounds  # type: ignore[index]
-    return Located(listing, list(numbers), ranges, command_line)
+    return Located(listing, list(numbers), joined_ranges(ranged, listing.count), command_line)
+
+
+def joined_ranges(parts: dict[int, np.ndarray], count: int) -> np.ndarray | None:
+    """The ranges of `count` rows, from those of some stretches of them by their first row."""
+    if not parts:
+        return None
+    ranges = np.full((count, 4), -1)
+    for row, bounds in parts.items():
+        ranges[row : row + len(bounds)] = bounds
+    return ranges
 
 
 def _cut_ranges(lines: _Lines, which: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

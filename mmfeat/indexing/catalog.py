@@ -20,8 +20,9 @@ from ..options import Options
 from ..sources.version import Version, changed, confirm
 from . import sidecar as sidecars
 from .inputs import IN_FOLDER, Inputs, one_file
+from .merging import merge
 from .ordering import key_order
-from .scanning import Scan, hints_for, merge, scan_file
+from .scanning import Scan, hints_for, scan_file
 from .sidecar import DamagedSidecar
 from .table import DATA, LIST, File, Table
 
@@ -259,9 +260,9 @@ class Index:
     def ordered(self) -> tuple[Table, np.ndarray]:
         """The table and its rows in key order, which is worked out when first needed."""
         table = self.whole()
-        if table.order is None:
+        while table.order is None:
             table = self.amend({}, {"order": key_order(table)})
-        return table, table.order  # type: ignore[return-value]
+        return table, table.order
 
 
 def own_index(path: str, version: Version, options: Options) -> Index:

@@ -42,9 +42,9 @@ class _Sums:
 def _speaker(by: Mapping[str, Any] | None, key: str) -> str | None:
     if by is None:
         return None
-    if key not in by:
+    if (speaker := by.get(key)) is None:
         raise MissingKeyError(f"{key!r} has no speaker in by=")
-    return str(by[key])
+    return str(speaker)
 
 
 def _one_by_one(contents: Contents) -> Iterator[tuple[str, np.ndarray]]:

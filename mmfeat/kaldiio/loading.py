@@ -18,7 +18,7 @@ from ..reading.contents import Contents
 from ..reading.locations import kept_source, place_at
 from ..reading.opening import open_with
 from ..reading.place import owned
-from ..reading.streaming import for_one_pass, from_archive, is_stream, records_of
+from ..reading.streaming import for_one_pass, from_archive, is_stream, values_of
 from ..sources.version import Version
 from .files import check_endian, open_like_kaldi, parse_specifier
 
@@ -65,9 +65,9 @@ def load_ark(fname: Any, endian: str = "<") -> Iterator[tuple[str, Any]]:
         and not fname.endswith(("|", ".gz"))
         and (kept := kept_source(fname)).mapped
     ):
-        return ((key, _value(record)) for key, record in from_archive(kept, make_options()))
+        return from_archive(kept, make_options(), _value)
     source = "ark:" + fname if isinstance(fname, str) and not os.path.exists(fname) else fname
-    return ((key, _value(record)) for key, record in records_of(source, make_options()))
+    return values_of(source, make_options(), _value)
 
 
 def _scp_text(fname: Any, separator: str | None) -> bytes:
@@ -235,8 +235,7 @@ class ReadHelper:
         if parsed["scp"]:
             self._items = load_scp_sequential(parsed["scp"], segments=segments, **options)
         else:
-            records = records_of(wspecifier, make_options(**options))
-            self._items = ((key, _value(record)) for key, record in records)
+            self._items = values_of(wspecifier, make_options(**options), _value)
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return self._items

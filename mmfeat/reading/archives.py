@@ -15,7 +15,7 @@ from ..indexing.scanning import open_content
 from ..indexing.table import COMMAND, DATA, TARGET, UNSEEN, File
 from ..options import Options, absolute
 from ..sources.base import Source
-from ..sources.files import open_source
+from ..sources.files import PreadSource, open_source
 from ..sources.gzipped import Checkpoints, GzipSource
 from ..sources.pipes import run_command
 from ..sources.version import Version, changed, confirm, version_of
@@ -105,10 +105,10 @@ class Archives:
         if file.role == COMMAND:
             return run_command(file.name[:-1].rstrip(), index.options.cwd)
         path = self.path(number, file)
-        if file.role == DATA and file.gzip is None:
-            source = open_source(path, file.version, index.options.io)
-        elif file.role == DATA:
-            source = GzipSource(open_source(path, file.version, "pread"), file.gzip)  # type: ignore[arg-type]
+        if file.role == DATA:
+            source = plain = open_source(path, file.version, "pread" if file.gzip else index.options.io)
+            if file.gzip:
+                source = GzipSource(PreadSource(path, plain.version), file.gzip)
         else:
             source = target = self.opener(path, self.version(number), index.options)
             self._note(number, file, target.version)

@@ -75,7 +75,8 @@ class Store(Mapping[str, Any]):
         return self._contents.value(key, None, None)
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        found = self._contents.find(key)
+        return default if found is None else self._contents.value(key, None, found)
 
     def items(self) -> ItemsView[str, Any]:
         return _Items(self)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import operator
 import os
 import sys
 import zlib
@@ -24,11 +25,12 @@ from ..sources import gzipped
 from ..sources.base import Buffer, Source
 from ..sources.pipes import PipeSource, command_pipe
 from ..specifiers import split_specifier
+from .contents import Own
 from .opening import open_with
 from .place import copy_plain, owned
 
 Streamed = tuple[str, Any]
-"""A key and its `Place`, or its `_Arrived`."""
+"""A key, and what an `Own` made of its `Place` or its `_Arrived`."""
 
 
 class _Arrived:
@@ -77,11 +79,11 @@ def for_one_pass(options: Options) -> Options:
     return options._replace(duplicates="all") if options.duplicates == "error" else options
 
 
-def _from_store(source: Any, options: Options) -> Iterator[Streamed]:
-    return open_with(source, for_one_pass(options)).places()
+def _from_store(source: Any, options: Options, own: Own) -> Iterator[Streamed]:
+    return open_with(source, for_one_pass(options)).items(own)
 
 
-def _from_copy(source: PipeSource, name: str, options: Options) -> Iterator[Streamed]:
+def _from_copy(source: PipeSource, name: str, options: Options, own: Own) -> Iterator[Streamed]:
     """Lists and the formats that need their size are spooled to a temporary file, and read from there."""
     import shutil
     import tempfile
@@ -93,10 +95,12 @@ def _from_copy(source: PipeSource, name: str, options: Options) -> Iterator[Stre
         with open(path, "wb") as copy:
             shutil.copyfileobj(_Rest(source), copy)
         options = options._replace(format=options.format if options.kind else name, index_dir=folder)
-        yield from _from_store(f"scp:{path}" if name == "scp" else path, options)
+        yield from _from_store(f"scp:{path}" if name == "scp" else path, options, own)
 
 
-def _from_pipe(name: str, file: IO[bytes], table: str | None, options: Options) -> Iterator[Streamed]:
+def _from_pipe(
+    name: str, file: IO[bytes], table: str | None, options: Options, own: Own
+) -> Iterator[Streamed]:
     source = PipeSource(name, file)
     if source.peek(0, 3) == gzipped.MAGIC:
         import gzip
@@ -110,19 +114,19 @@ def _from_pipe(name: str, file: IO[bytes], table: str | None, options: Options) 
         if known is None and not options.kind and lists.sniff_scp(source.ahead(0, 0)[0], name):
             known = "scp"
     if known not in (None, "ark"):
-        yield from _from_copy(source, known, options)
+        yield from _from_copy(source, known, options, own)
         return
     if options.duplicates != "error" or options.keys != "record":
         raise UsageError(f"{name}: duplicates= and keys= need a file; a stream gives each record as it comes")
-    yield from from_archive(source, options)
+    yield from from_archive(source, options, own)
 
 
-def from_archive(source: Source, options: Options) -> Iterator[Streamed]:
+def from_archive(source: Source, options: Options, own: Own) -> Iterator[Streamed]:
     name = source.path
     hints = hints_for(name if os.path.exists(name) else "stream", options)
     try:
         for key, offset, record, buffer, pos in read_in_order(source, hints):
-            yield key, _Arrived(record, buffer, pos, (name, offset, key))
+            yield key, own(_Arrived(record, buffer, pos, (name, offset, key)))
     except FormatError as error:
         if not options.salvage:
             raise
@@ -177,14 +181,16 @@ def _is_archive(path: str, table: str | None, options: Options) -> bool:
     return table == "ark" or archive.sniff_arrays(head, 0)
 
 
-def records_of(source: Any, options: Options) -> Iterator[Streamed]:
+def values_of(source: Any, options: Options, own: Own) -> Iterator[Streamed]:
     if hasattr(source, "read"):
         if isinstance(source, io.TextIOBase):
             if not hasattr(source, "buffer"):
                 raise UsageError("a file object to stream must be binary, as from open(path, 'rb')")
             source = source.buffer
         name = getattr(source, "name", None)
-        yield from _from_pipe(name if isinstance(name, str) and name else "the stream", source, None, options)
+        yield from _from_pipe(
+            name if isinstance(name, str) and name else "the stream", source, None, options, own
+        )
         return
     if isinstance(source, str | os.PathLike):
         location, table = os.fspath(source), None
@@ -200,9 +206,11 @@ def records_of(source: Any, options: Options) -> Iterator[Streamed]:
             is_stream(source) or _is_archive(location, table, options)
         ):
             with opened(location) as file:
-                yield from _from_pipe("standard input" if location == "-" else location, file, table, options)
+                yield from _from_pipe(
+                    "standard input" if location == "-" else location, file, table, options, own
+                )
             return
-    yield from _from_store(source, options)
+    yield from _from_store(source, options, own)
 
 
 def stream(source: Any, **options: Any) -> Iterator[tuple[str, Any]]:
@@ -221,4 +229,4 @@ def stream(source: Any, **options: Any) -> Iterator[tuple[str, Any]]:
     CommandError
         At the end of the records, if the command failed.
     """
-    return ((key, record.own()) for key, record in records_of(source, make_options(**options)))
+    return values_of(source, make_options(**options), operator.methodcaller("own"))

@@ -57,6 +57,10 @@ def _transfer(move: Callable[[int, Any, int], int], fd: int, arrays: list[np.nda
 
 
 def _send(fields: Fields) -> tuple[Any, ...]:
+    if (
+        torch.multiprocessing.get_sharing_strategy() != "file_descriptor"
+    ):  # The sender may not live to see it read.
+        return fields.__reduce__()
     arrays = {}
     for name, value in fields.items():
         # Any other, such as one with a gradient or of a dtype that NumPy lacks, is left to PyTorch.

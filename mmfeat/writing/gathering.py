@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import FileError
 from ..formats.codec import Codec, Record
 from ..formats.kaldi import runs
 from ..formats.listing import Listing
@@ -20,9 +21,9 @@ _MAX_HELD = 1 << 20
 
 class Gatherer:
     def __init__(self, partial: PartialFile, listing: Listing) -> None:
-        self._partial, self._listing, self._pid = partial, listing, os.getpid()
+        self._partial, self._listing = partial, listing
         self._codec: Codec | None = None
-        self._streak = self._start = self._end = 0
+        self._streak = self._start = self._end = self._pid = 0
         self._last = 0.0
         self._held: list[tuple[bytes, int, Record]] = []
 
@@ -39,6 +40,7 @@ class Gatherer:
             self._last = monotonic()
         if not self._held:
             self._start = self._end = self._partial.size
+            self._pid = os.getpid()
         offset = self._end + len(key) + 1
         # A copy, since the caller may reuse its array.
         self._held.append((b"".join((key, b" ", *pieces)), len(key), record))
@@ -46,9 +48,11 @@ class Gatherer:
         return offset
 
     def flush(self) -> None:
-        """If this fails, the records are still held. A forked child leaves them to its parent."""
-        if not self._held or os.getpid() != self._pid:
+        """If this fails, the records are still held."""
+        if not self._held:
             return
+        if os.getpid() != self._pid:
+            raise FileError(f"{self._partial.path}: the process that forked this one is still writing it")
         entries, key_sizes, records = zip(*self._held, strict=True)
         data = b"".join(entries)
         if self._partial.size == self._start:  # Unless an interrupted flush got this far.

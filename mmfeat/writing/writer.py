@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -22,6 +24,19 @@ from .sinks import FileSink, FolderSink
 from .written import Written
 
 Encoder = Callable[[Any, dict[str, Any]], tuple[Record, list[Any]]]
+
+_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+@atexit.register
+def _flush_all() -> None:
+    """A writer that was left open is not always deleted before the process ends."""
+    for writer in list(_writers):
+        if writer._lock.acquire(timeout=1):
+            with contextlib.suppress(OSError):
+                if writer._sink is not None:
+                    writer._sink.flush()
+            writer._lock.release()
 
 
 class Writer:
@@ -98,6 +113,7 @@ class Writer:
             except BaseException:
                 self.abort()
                 raise
+        _writers.add(self)
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -134,6 +150,9 @@ class Writer:
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and encode_key(key) in self._written
 
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.write(key, value)
+
     def write(self, key: str, value: Any, **meta: Any) -> None:
         """Add a record. `rate=` makes it a wave, and `rates=` are an FEC file's.
 
@@ -147,8 +166,6 @@ class Writer:
             raise UsageError(f"{self.path}: {key!r} {error}") from None
         self.write_encoded(key, record, pieces)
 
-    __setitem__ = write
-
     def write_encoded(self, key: str, record: Record, pieces: list[Any]) -> None:
         with self._lock:
             if (sink := self._sink) is None:
@@ -161,8 +178,9 @@ class Writer:
                 raise DuplicateKeyError(f"{self.path}: the key {key!r} has already been written")
             try:
                 self._written.recent[name] = sink.put(name, record, pieces)
-            except OSError as error:
-                raise file_error(self.path, error, "write") from None
+            except OSError:
+                with self._errors():  # Entered only now, as that costs as much as a small record.
+                    raise
 
     def write_run(self, run: StoredRun) -> None:
         """Add records that come from one store, keys and all, to a Kaldi archive that has none of them."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import zlib
+from typing import Any
 
 from ...errors import Damage, FormatError, Truncated
 from ...sources.base import Source
@@ -80,9 +81,9 @@ class Walk:
         source, wanted = self.source, self.source.glance
         while True:
             buffer, base = source.ahead(self.pos, wanted)
-            found = _ENTRY.match(buffer, self.pos - base)
-            key, separator = found.groups()  # type: ignore[union-attr]
-            start, stop = found.span(1)[0], found.end()  # type: ignore[union-attr]
+            found: Any = _ENTRY.match(buffer, self.pos - base)  # It matches anything.
+            key, separator = found.groups()
+            start, stop = found.span(1)[0], found.end()
             if key and (separator or (separator is not None and not self._seen_binary)):
                 return key, base + stop, stop - start
             at_end = stop + (buffer[stop : stop + 1] == b"\r") >= len(buffer)

@@ -172,7 +172,7 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
     count = INT.unpack_from(buffer, pos + 2)[1]
     stop = pos + 7 + 5 * count
     # The usual case, alignments. Only zeros could also be so many empty lists.
-    if count > 0 and (stop < end and buffer[stop] not in (4, 8) or stop == end and final):  # noqa: RUF021
+    if count > 0 and (buffer[stop] not in (4, 8) if stop < end else stop == end and final):
         all_ints = buffer[pos + 2 : stop : 5].count(4) == count + 1
         if all_ints and (buffer[pos + 8] or buffer[pos + 7 : stop].count(0) != 4 * count):
             return Record(INTS, stop - pos, count)
