@@ -113,7 +113,7 @@ def cold(codec: str, how: str, ours: str = US, count: int = 960, limit: float | 
         return runs[who][0]
 
     names = {US: ours, "kaldi_native_io": "kaldi_native_io", "omniio": "omniio"}
-    result = in_turn({name: functools.partial(measure, who) for name, who in names.items()}, rounds=3)
+    result = in_turn({name: functools.partial(measure, who) for name, who in names.items()}, rounds=5)
     assert close(runs[ours][2], runs[result.peer][2])
     keys = list(store)[:count] if how == "pass" else data.shuffled(store)[:count]
     wanted = count * 100 * 320 if how == "crop" else sum(store.info(key).nbytes for key in keys)

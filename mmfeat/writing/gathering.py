@@ -23,24 +23,24 @@ class Gatherer:
     def __init__(self, partial: PartialFile, listing: Listing) -> None:
         self._partial, self._listing = partial, listing
         self._codec: Codec | None = None
-        self._streak = self._start = self._end = self._pid = 0
-        self._last = 0.0
+        self._left = self._start = self._end = self._pid = 0
+        self._due = 0.0
         self._held: list[tuple[bytes, int, Record]] = []
 
     def hold(self, key: bytes, record: Record, pieces: list[Any]) -> int | None:
         """Take an archive's record and give its offset; or flush, and leave it to the caller."""
-        (codec, nbytes, _, _), now = record, monotonic()
-        in_rush = codec is self._codec and nbytes < runs.SMALL and now - self._last < _PAUSE
-        self._codec, self._last, self._streak = codec, now, self._streak + 1 if in_rush else 0
-        if self._streak < _RUSH or codec not in runs.MATRICES:
+        codec, nbytes, now = record[0], record[1], monotonic()
+        if codec is not self._codec or nbytes >= runs.SMALL or now > self._due:
+            self._codec, self._left = codec, _RUSH
+        self._due = now + _PAUSE
+        if self._left:
+            self._left -= codec in runs.MATRICES
             self.flush()
             return None
-        if self._end - self._start >= _MAX_HELD:
+        if self._end - self._start >= _MAX_HELD or not self._held:
             self.flush()
-            self._last = monotonic()
-        if not self._held:
             self._start = self._end = self._partial.size
-            self._pid = os.getpid()
+            self._pid, self._due = os.getpid(), monotonic() + _PAUSE
         offset = self._end + len(key) + 1
         # A copy, since the caller may reuse its array.
         self._held.append((b"".join((key, b" ", *pieces)), len(key), record))
