@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import Error, UsageError, printable, require
 from ..formats.listing import encode_key
-from ..reading.opening import as_contents
+from ..reading import opening
 from ..reading.store import Store, contents_of
 
 _OPTIONS = ("format", "column", "root", "renamed", "index_dir", "salvage", "duplicates", "allow_pipes", "io")
@@ -44,12 +44,12 @@ def open_options(args: Namespace, column: str | None = None) -> dict[str, Any]:
 
 
 def open_store(args: Namespace, column: str | None = None) -> Store:
-    return Store(as_contents(args.files, **open_options(args, column)))
+    return opening.open(args.files, **open_options(args, column))
 
 
 def open_table(args: Namespace, path: str, **options: Any) -> Store:
     """A small side file, such as a utt2spk."""
-    return Store(as_contents(path, index_dir=args.index_dir, **options))
+    return opening.open(path, index_dir=args.index_dir, **options)
 
 
 def listed_keys(path: str) -> list[str]:

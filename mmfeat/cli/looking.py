@@ -14,7 +14,7 @@ from ..errors import UsageError
 from ..formats.kaldi import audio
 from ..formats.kaldi.examples import Example
 from ..formats.sparse import Sparse
-from ..reading.reader import CHUNK
+from ..reading.reader import CHUNK, Described
 from ..reading.store import Store, contents_of
 from .common import as_json, listed_keys, open_store, require_keys, write_lines
 
@@ -28,10 +28,9 @@ def _tally(values: np.ndarray, name: Any = int) -> dict[Any, int]:
     return dict(counts.most_common())
 
 
-def _seconds(store: Store, frame_shift: float) -> float | None:
+def _seconds(store: Store, described: Described, frame_shift: float) -> float | None:
     """Audio has its rate; features have the frame shift; for anything else time means nothing."""
-    described = contents_of(store).describe()
-    codecs, lengths = described.codecs, store.lengths
+    codecs, lengths = described.codecs, described.extents()[1]
     timed = np.array([audio.is_audio(codec) for codec in codecs])[described.entries["codec"]]
     framed = [bool(codec) and (codec.ndim == 2 or codec.name.endswith("ints")) for codec in codecs]
     is_framed = np.array(framed)[described.entries["codec"]] & ~timed
@@ -48,7 +47,7 @@ def _summary(store: Store, frame_shift: float) -> dict[str, Any]:
     _, lengths, _, widths = described.extents()
     numbers, codecs = described.entries["codec"], described.codecs
     has_width = np.array([bool(codec) and codec.ndim > 1 for codec in codecs])[numbers]
-    seconds = _seconds(store, frame_shift)
+    seconds = _seconds(store, described, frame_shift)
     spread = np.percentile(lengths, list(_SPREAD.values()), method="nearest").tolist() if len(store) else []
     return {
         "format": ", ".join(described.table.header["formats"]),

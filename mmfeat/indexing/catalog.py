@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -260,9 +260,9 @@ class Index:
     def ordered(self) -> tuple[Table, np.ndarray]:
         """The table and its rows in key order, which is worked out when first needed."""
         table = self.whole()
-        while table.order is None:
+        if table.order is None:
             table = self.amend({}, {"order": key_order(table)})
-        return table, table.order
+        return table, cast(np.ndarray, table.order)
 
 
 def own_index(path: str, version: Version, options: Options) -> Index:

@@ -55,11 +55,6 @@ def _same(left: int, right: int, nbytes: int) -> bool:
     return differing == 0
 
 
-@njit(inline="always")
-def _has_nul(word: int) -> bool:
-    return (word - 0x0101010101010101) & ~word & -0x7F7F7F7F7F7F7F80 != 0
-
-
 @compiled(f"boolean({BYTES}, Array(uint32, 1, 'C', readonly=True), int64, {BYTES}, {BYTES}, int64[::1])")
 def find_many(wanted: Any, slots: Any, shift: int, rows: Any, keys: Any, out: Any) -> bool:
     """Fill `out` with the rows of the NUL-ended keys in `wanted`, -1 if missing. False if they miscount.
@@ -67,21 +62,14 @@ def find_many(wanted: Any, slots: Any, shift: int, rows: Any, keys: Any, out: An
     It goes in passes, each asking for the memory of the next, so that the cache misses overlap.
     """
     count = len(out)
-    starts, homes = np.zeros(count + 1, int64), np.empty(count, int64)
-    text, table, stored = int64(wanted.ctypes.data), int64(rows.ctypes.data), int64(keys.ctypes.data)
-    found = at = 0
-    while at < len(wanted):
-        if at + 8 <= len(wanted) and not _has_nul(peek(text + at, int64)):
-            at += 8
-            continue
-        while peek(text + at, uint8):  # The last byte is a NUL.
-            at += 1
-        if found == count:
+    starts, homes = np.zeros(count + 2, int64), np.empty(count, int64)
+    found = 0
+    for at in range(len(wanted)):
+        starts[found + 1] = at + 1
+        found += wanted[at] == 0
+        if found > count:
             return False
-        found, at = found + 1, at + 1
-        starts[found] = at
-    if found < count:
-        return False
+    text, table, stored = int64(wanted.ctypes.data), int64(rows.ctypes.data), int64(keys.ctypes.data)
     for i in range(count):
         homes[i] = _crc32(text + starts[i], starts[i + 1] - starts[i] - 1) >> shift
         prefetch(int64(slots.ctypes.data) + 4 * homes[i])
@@ -101,7 +89,7 @@ def find_many(wanted: Any, slots: Any, shift: int, rows: Any, keys: Any, out: An
                 break
             slot += 1
         out[i] = int64(slots[slot]) - 1
-    return True
+    return found == count
 
 
 @compiled(f"int64({INTS}, {INTS}, Array(uint32, 1, 'A', readonly=True), {INTS})")

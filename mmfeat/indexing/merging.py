@@ -113,10 +113,8 @@ def merge(inputs: Inputs, scans: Iterable[Scan], options: Options) -> tuple[dict
             raise _duplicate_error(inputs, files, rows, keys, groups)
         header["duplicates"] = options.duplicates
     if groups and options.duplicates != "all":
-        keep, dropped = (
-            np.ones(len(rows), bool),
-            slice(1, None) if options.duplicates == "first" else slice(-1),
-        )
+        dropped = slice(1, None) if options.duplicates == "first" else slice(-1)
+        keep = np.ones(len(rows), bool)
         keep[[row for group in groups for row in group[dropped]]] = False
         rows, keys = keep_rows(rows, keys, keep)
         slots, ranges = hash_slots(hashes[keep])[0], None if ranges is None else ranges[keep]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..formats.kaldi.runs import MATRICES, SMALL
+from ..formats.kaldi.runs import MATRICES
 from ..reading.batches import Request
 from ..reading.contents import Contents
 
@@ -24,22 +24,22 @@ def shards_of(contents: Contents) -> list[Contents]:
 
 
 def small_at_once(chunk: Contents) -> tuple[np.ndarray, np.ndarray] | None:
-    """A batch of the chunk, padded with 0, if it holds small matrices or vectors and nothing is wrong.
+    """A batch of the chunk, padded with 0, if it holds small matrices or vectors, none empty or faulty.
 
     Otherwise they are for the caller to read one by one, which also says what is wrong with which.
     """
     try:
-        if chunk.index.table.header["command"] or chunk.place(chunk.key_at(0)).nbytes >= SMALL:
+        if (described := chunk.describe_if_small()) is None:
             return None
-        rows = chunk.selection.array()
-        _, _, entries, codecs = chunk.reader.describe(rows)
+        _, rows, entries, codecs = described
         used = {codecs[number] for number in np.unique(entries["codec"]).tolist()}
         cells = len(rows) * int(entries["rows"].max()) * int(entries["cols"].max())
         if not used <= MATRICES or len({codec.ndim for codec in used}) > 1 or cells > _PIECE_BYTES:
             return None
-        return chunk.batch(rows, Request())
+        data, lengths = chunk.batch(rows, Request())
     except Error:
         return None
+    return (data, lengths) if lengths.all() else None
 
 
 def pieces_of(place: Any) -> Iterator[Any]:

@@ -15,9 +15,8 @@ from ..errors import FormatError, MissingKeyError, UsageError
 from ..formats.kaldi.audio import is_audio
 from ..moments import GroupedStats, Stats
 from ..options import Path
+from ..reading import opening
 from ..reading.contents import Contents
-from ..reading.opening import as_contents
-from ..reading.store import Store
 from .shards import pieces_of, shards_of, small_at_once
 
 if TYPE_CHECKING:
@@ -63,10 +62,11 @@ def _one_by_one(contents: Contents) -> Iterator[tuple[str, np.ndarray]]:
 def _pieces(shard: Contents, by: Mapping[str, Any] | None) -> Iterator[tuple[str, str | None, np.ndarray]]:
     """A key, its speaker, and rows of that record and perhaps of the speaker's next ones."""
     for chunk in shard.chunks():
-        data, lengths = small_at_once(chunk) or (None, np.zeros(1))
-        if data is None or not lengths.all() or (data.ndim == 2 and np.ptp(lengths)):
+        batch = small_at_once(chunk)
+        if batch is None or (batch[0].ndim == 2 and np.ptp(batch[1])):  # Vectors of several sizes.
             yield from ((key, _speaker(by, key), rows) for key, rows in _one_by_one(chunk) if rows.size)
             continue
+        data, lengths = batch
         keys, start = list(chunk), 0
         speakers = [None] * len(keys) if by is None else [_speaker(by, key) for key in keys]
         for speaker, same in itertools.groupby(speakers):
@@ -125,9 +125,9 @@ def stats(source: Any, *, by: Any = None, executor: Executor | None = None, **op
     executor
         Where to read the shards. The result does not depend on it.
     """
-    contents = as_contents(source, **options)
+    contents = opening.as_contents(source, **options)
     if isinstance(by, str | os.PathLike):
-        by = Store(as_contents(by, format="token", index_dir=contents.index.options.index_dir))
+        by = opening.open(by, format="token", index_dir=contents.index.options.index_dir)
     totals: dict[Any, tuple[str, Stats]] = {}
     for part in parallel.run(functools.partial(_of_shard, by), shards_of(contents), executor, "statistics"):
         for group, (key, more) in part.items():

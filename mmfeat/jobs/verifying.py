@@ -77,7 +77,7 @@ def _of_shard(shard: Contents) -> tuple[list[Problem], _Widths]:
     widths: _Widths = {}
     for chunk in shard.chunks():
         batch = small_at_once(chunk)
-        if batch is None or not (batch[1].all() and _is_finite(batch[0])):
+        if batch is None or not _is_finite(batch[0]):
             problems += _one_by_one(chunk, widths)
         elif batch[0].ndim == 3:
             _note_width(widths, batch[0].shape[2], len(chunk), list(chunk))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -105,10 +105,10 @@ class Archives:
         if file.role == COMMAND:
             return run_command(file.name[:-1].rstrip(), index.options.cwd)
         path = self.path(number, file)
-        if file.role == DATA:
-            source = plain = open_source(path, file.version, "pread" if file.gzip else index.options.io)
-            if file.gzip:
-                source = GzipSource(PreadSource(path, plain.version), file.gzip)
+        if file.role == DATA and file.gzip is None:
+            source = open_source(path, file.version, index.options.io)
+        elif file.role == DATA:
+            source = GzipSource(cast(PreadSource, open_source(path, file.version, "pread")), file.gzip)
         else:
             source = target = self.opener(path, self.version(number), index.options)
             self._note(number, file, target.version)

@@ -14,6 +14,7 @@ from zlib import crc32
 import numpy as np
 
 from ..errors import Damage, MissingKeyError, UsageError
+from ..formats.kaldi.runs import SMALL
 from ..formats.listing import decode_key
 from ..indexing.catalog import Index
 from ..indexing.table import ENTRY, Entry, Table
@@ -230,6 +231,12 @@ class Contents:
             return reader.describe(subset.array())
         table, _, entries, codecs = reader.resolved()
         return Described(table, subset.array(), entries.take(subset.array()), codecs)
+
+    def describe_if_small(self) -> Described | None:
+        """For taking a chunk at once: its entries, unless it starts with a large record or commands may run."""
+        if self.index.table.header["command"] or self.place(self.key_at(0)).nbytes >= SMALL:
+            return None
+        return self.reader.describe(self.selection.array())
 
     def lengths(self) -> np.ndarray:
         return self.describe().extents()[1]

@@ -67,7 +67,7 @@ class Store(Mapping[str, Any]):
         return iter(self._contents)
 
     def __contains__(self, key: object) -> bool:
-        return self._contents.find(key) is not None
+        return key in self._contents
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is tuple and key:

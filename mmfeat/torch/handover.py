@@ -57,9 +57,8 @@ def _transfer(move: Callable[[int, Any, int], int], fd: int, arrays: list[np.nda
 
 
 def _send(fields: Fields) -> tuple[Any, ...]:
-    if (
-        torch.multiprocessing.get_sharing_strategy() != "file_descriptor"
-    ):  # The sender may not live to see it read.
+    # Under any other strategy a batch must outlive its sender, which ours cannot.
+    if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
         return fields.__reduce__()
     arrays = {}
     for name, value in fields.items():

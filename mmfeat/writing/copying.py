@@ -82,12 +82,11 @@ class StoredRun(NamedTuple):
 
 def _stored_run(chunk: Contents) -> StoredRun | None:
     """All of a chunk at once, if its records are small, alike, and stored under their own keys in one file."""
-    table = chunk.index.whole()
-    if len(chunk) < _MIN_RUN or table.header["command"] or table.ranges is not None:
+    if len(chunk) < _MIN_RUN or chunk.index.table.ranges is not None:
         return None
-    if chunk.place(chunk.key_at(0)).nbytes >= runs.SMALL:
+    if (described := chunk.describe_if_small()) is None:
         return None
-    table, _, entries, codecs = chunk.reader.describe(chunk.selection.array())
+    table, _, entries, codecs = described
     leads, codec = entries["lead"].astype(np.int64), codecs[entries["codec"][0]]
     alike = all((entries[field] == entries[field][0]).all() for field in ("file", "codec"))
     keyed = (leads == entries["key_nbytes"] + 1).all()

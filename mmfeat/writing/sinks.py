@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import zlib
@@ -119,7 +120,7 @@ class FileSink:
 
     def put_run(self, run: StoredRun) -> list[int]:
         """Write records that have their keys before them, and give their offsets."""
-        self.flush()
+        self._gatherer.flush()
         rows = run.entries
         rows["offset"] = self.partial.size + np.cumsum(rows["nbytes"] + rows["lead"]) - rows["nbytes"]
         rows["file"], rows["codec"] = 0, self.listing.number(run.codec)
@@ -127,11 +128,13 @@ class FileSink:
         self.listing.add_run(rows, run.keys, run.hashes)
         return rows["offset"].tolist()
 
-    def flush(self) -> None:
-        self._gatherer.flush()
+    def save_held(self) -> None:
+        """For a run that ends unfinished. Whatever stopped it is the error to report, not a failure here."""
+        with contextlib.suppress(OSError):
+            self._gatherer.flush()
 
     def seal(self) -> None:
-        self.flush()
+        self._gatherer.flush()
         partial = self.partial
         if self._format == "npz":
             source = Buffered(open_source(partial.path, None, "pread"))
@@ -201,7 +204,7 @@ class FolderSink:
             file.writelines(pieces)
         return 0
 
-    def flush(self) -> None:
+    def save_held(self) -> None:
         pass
 
     def seal(self) -> None:

@@ -33,9 +33,8 @@ def _flush_all() -> None:
     """A writer that was left open is not always deleted before the process ends."""
     for writer in list(_writers):
         if writer._lock.acquire(timeout=1):
-            with contextlib.suppress(OSError):
-                if writer._sink is not None:
-                    writer._sink.flush()
+            if writer._sink is not None:
+                writer._sink.save_held()
             writer._lock.release()
 
 
@@ -133,8 +132,7 @@ class Writer:
 
     def __del__(self) -> None:
         if (sink := getattr(self, "_sink", None)) is not None:
-            with contextlib.suppress(OSError):
-                sink.flush()
+            sink.save_held()
             sink.partial.release()
 
     def __repr__(self) -> str:
@@ -221,8 +219,7 @@ class Writer:
         with self._lock:
             sink, self._sink = self._sink, None
         if sink is not None:
-            with contextlib.suppress(OSError):  # Whatever stopped the run is the error to report.
-                sink.flush()
+            sink.save_held()
             # Even an empty one says that the finished output is not this run's.
             if not keep or not (sink.partial.has_content() or os.path.exists(sink.partial.final)):
                 sink.partial.remove()

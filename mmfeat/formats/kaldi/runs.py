@@ -179,12 +179,8 @@ def list_run(run: Run, base: int, listing: Listing) -> int:
     codec, nbytes, heights, widths = run.columns()
     starts, leads = run.key_starts(nbytes), run.key_sizes + 1
     rows = np.zeros(len(starts), ROW)
-    rows["offset"], rows["nbytes"], rows["rows"], rows["cols"] = (
-        base + starts + leads,
-        nbytes,
-        heights,
-        widths,
-    )
+    rows["offset"], rows["nbytes"] = base + starts + leads, nbytes
+    rows["rows"], rows["cols"] = heights, widths
     rows["codec"], rows["lead"], rows["key_nbytes"] = listing.number(codec), leads, run.key_sizes
     rows["check"] = Strings(run.buffer, starts, leads + codec.head).checksums()
     keys = Strings(run.buffer, starts, run.key_sizes)
