@@ -298,7 +298,7 @@ def image() -> Result:
     )
 
     def ours(number: int) -> np.ndarray:
-        mmfeat.sources.gzipped.forget_blocks()  # So that each read inflates.
+        mmfeat.storage.gzip.forget_blocks()  # So that each read inflates.
         return store["images", number]
 
     def theirs(number: int) -> np.ndarray:

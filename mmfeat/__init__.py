@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from .moments import Stats
     from .reading.joins import Join, join, open_joined
     from .reading.streaming import stream
-    from .writing.writer import Writer
+    from .write.writer import Writer
 
 __version__ = "0.1.0"
 
@@ -42,7 +42,7 @@ _LAZY = {
     "Join": "reading.joins",
     "Problem": "jobs.verifying",
     "Stats": "moments",
-    "Writer": "writing.writer",
+    "Writer": "write.writer",
     "convert": "jobs.converting",
     "index": "jobs.indexing",
     "join": "reading.joins",

@@ -20,9 +20,7 @@ import atheris
 import builders as b
 import numpy as np
 
-with atheris.instrument_imports(
-    include=["mmfeat"], exclude=["mmfeat.simd", "mmfeat.formats.kaldi.decode_kernels"]
-):
+with atheris.instrument_imports(include=["mmfeat"], exclude=["mmfeat.kernels"]):
     import mmfeat
     from mmfeat import jit
     from mmfeat.reading import streaming  # noqa: F401

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmfeat
-from mmfeat.sources import gzipped
+from mmfeat.storage import gzip as gzipped
 
 
 def opened(data, name="x.ark", **options):

@@ -8,7 +8,7 @@ from pathlib import Path
 import mmfeat
 
 ROOT = Path(mmfeat.__file__).parent
-LAYERS = ["sources", "formats", "indexing", "reading", "writing", "jobs", "kaldiio", "torch", "lhotse", "cli"]
+LAYERS = ["storage", "formats", "indexing", "reading", "write", "jobs", "kaldiio", "torch", "lhotse", "cli"]
 
 
 def imports():

@@ -215,7 +215,7 @@ def test_an_scp_into_gzip_or_into_a_list(monkeypatch):
     write_ark("a.ark", {"a": reals(9000, 40), "b": reals(2, 2)}, "a.scp")
     Path("a.ark").write_bytes(b.gzip.compress(Path("a.ark").read_bytes(), 1))
     assert same(mmfeat.open("a.scp")["b"], reals(2, 2))
-    monkeypatch.setattr("mmfeat.sources.gzipped.GzipSource._survey", None)
+    monkeypatch.setattr("mmfeat.storage.gzip.GzipSource._survey", None)
     assert same(mmfeat.open("a.scp")["a", np.array(3)], reals(9000, 40)[3])
     Path("b.scp").write_text("a a.scp:2\n")
     with pytest.raises(mmfeat.FormatError, match="itself a list"):

@@ -19,7 +19,7 @@ from ..errors import UsageError, printable
 from ..formats.kaldi import records
 from ..formats.lists import NoSuchColumn
 from ..reading.store import Store, contents_of
-from ..writing.destinations import Destination, destination, refuse_existing
+from ..write.destinations import Destination, destination, refuse_existing
 from .common import (
     as_json,
     listed_keys,

@@ -174,8 +174,8 @@ def show(args: Namespace) -> None:
 
 def cat(args: Namespace) -> None:
     """Write records to standard output as a Kaldi archive."""
-    from ..writing.copying import StoredRun, archive_records
-    from ..writing.sinks import archive_key
+    from ..write.copying import StoredRun, archive_records
+    from ..write.sinks import archive_key
 
     if args.text and args.compress:
         raise UsageError("--text and --compress cannot go together")

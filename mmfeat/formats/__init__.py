@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..errors import FormatError
-from ..sources.base import Source
+from ..storage.source import Source
 from . import fec, filetensor, htk, lists, npy, npz, raw
 from .kaldi import archive, records
 from .listing import MAX_KEY, Hints, Listing

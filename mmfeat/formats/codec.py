@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ..errors import Damage, Truncated
-from ..sources.base import Buffer, Spans
-from ..sources.maps import view
+from ..storage.maps import view
+from ..storage.source import Buffer, Spans
 
 MAX_RANK = 32
 # A record with no values takes no room in its file, so the file's size does not bound its shape.
@@ -120,7 +120,7 @@ def _record_dtype(description: str) -> np.dtype:
     return np.lib.format.descr_to_dtype(ast.literal_eval(description))
 
 
-class Record(NamedTuple):
+class Layout(NamedTuple):
     """What a parser learns of a record without decoding it. A scalar has one row, a vector one column."""
 
     codec: Codec
@@ -207,7 +207,7 @@ class ColumnMajor(Dense, family="fortran"):
 
 def array_record(
     name: str, dtype: str, head: int, shape: tuple[int, ...], family: type[Codec] = Dense
-) -> Record:
+) -> Layout:
     """The record of an array whose values follow its header with no gaps."""
     if len(shape) > MAX_RANK:
         raise Damage(f"has {len(shape)} dimensions, and the limit is {MAX_RANK}")
@@ -215,7 +215,7 @@ def array_record(
     if min(shape, default=0) < 0 or (not count and math.prod(filter(None, shape)) > MAX_EMPTY_EXTENT):
         raise Damage(f"has the impossible shape {shape}; the file is damaged")
     codec = family.of(name, dtype, head, len(shape), shape[2:])
-    return Record(codec, head + count * codec.dtype.itemsize, *shape[:2])
+    return Layout(codec, head + count * codec.dtype.itemsize, *shape[:2])
 
 
 def need(pos: int, nbytes: int, end: int) -> None:

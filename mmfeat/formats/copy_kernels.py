@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..jit import INTS, compiled
-from ..simd import CACHE_LINE, copy_bytes, prefetch
+from ..kernels.jit import INTS, compiled
+from ..kernels.vectors import CACHE_LINE, copy_bytes, prefetch
 
 _LOOK_AHEAD = 4
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import Damage, Truncated, UsageError
-from ..sources.base import Buffer, Source, Spans
-from ..sources.maps import view
+from ..storage.maps import view
+from ..storage.source import Buffer, Source, Spans
 from .casting import exactly
-from .codec import Codec, Record, need
+from .codec import Codec, Layout, need
 from .listing import Hints, Listing, single_record
 
 _HEADER = struct.Struct("<7H")
@@ -61,7 +61,7 @@ def sniff(head: bytes, size: int) -> bool:
     return version == 1 and length >= _HEADER.size and subframes * features > 0 and sizes_agree
 
 
-def _parse(head: bytes, size: int) -> Record:
+def _parse(head: bytes, size: int) -> Layout:
     need(0, _HEADER.size, size)
     if not sniff(head, size):
         raise Damage("does not have an FEC header of version 1 whose sizes agree")
@@ -75,14 +75,14 @@ def _parse(head: bytes, size: int) -> Record:
             f"counts {stated} packets of {pitch} bytes (modulo {_WRAP}), which {size - length} bytes are "
             "not; the file is truncated or damaged"
         )
-    return Record(Packets.of("fec", "<f4", length, 3, (features,)), size, packets, subframes)
+    return Layout(Packets.of("fec", "<f4", length, 3, (features,)), size, packets, subframes)
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:
     single_record(source, hints, listing, lambda: _parse(source.peek(0, _HEADER.size), source.size))
 
 
-def encode(value: Any, meta: dict[str, Any]) -> tuple[Record, list[Any]]:
+def encode(value: Any, meta: dict[str, Any]) -> tuple[Layout, list[Any]]:
     array = exactly(value, "<f4")
     if array.ndim != 3 or not all(array.shape[1:]):
         raise UsageError(f"has the shape {array.shape}, and an FEC file holds (packets, subframes, features)")

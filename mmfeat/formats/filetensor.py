@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import Damage, Truncated, UsageError
-from ..sources.base import Buffer, Source
-from .codec import MAX_RANK, Dense, Record, array_record, need
+from ..storage.source import Buffer, Source
+from .codec import MAX_RANK, Dense, Layout, array_record, need
 from .listing import Hints, Listing
 
 _FAMILY = 0x1E3D4C00
@@ -67,7 +67,7 @@ def _ends_well(source: Source, stop: int) -> bool:
     return stop == source.size or sniff(source.peek(stop, 4), 0)
 
 
-def _parse(source: Source, offset: int) -> Record:
+def _parse(source: Source, offset: int) -> Layout:
     head = source.peek(offset, 8 + 4 * MAX_RANK)
     need(0, 8, len(head))
     if (found := _byte_order(head)) is None:
@@ -106,7 +106,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
         offset += record.nbytes
 
 
-def encode(value: Any, meta: dict[str, Any]) -> tuple[Record, list[Any]]:
+def encode(value: Any, meta: dict[str, Any]) -> tuple[Layout, list[Any]]:
     array = np.asarray(value)
     if array.dtype.kind == "b" or array.dtype.str[1:] in ("u2", "f2"):
         array = array.astype({"b": "u1", "u": "i4", "f": "f4"}[array.dtype.kind])

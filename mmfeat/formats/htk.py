@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import Damage, Truncated
-from ..sources.base import Buffer, Source, Spans
-from .codec import Codec, Dense, Record, need
+from ..storage.source import Buffer, Source, Spans
+from .codec import Codec, Dense, Layout, need
 from .listing import Hints, Listing, single_record
 
 _HEAD = 12
@@ -90,7 +90,7 @@ def _check_sum(source: Source, order: str) -> None:
         raise Damage("fails its HTK checksum; the file is damaged")
 
 
-def _parse(source: Source) -> Record:
+def _parse(source: Source) -> Layout:
     need(0, _HEAD, source.size)
     head = source.peek(0, _HEAD)
     sizes = {order: _expected_size(head, order) for order in "><"}
@@ -104,16 +104,16 @@ def _parse(source: Source) -> Record:
         _check_sum(source, order)
     base, suffix = _KINDS[kind & 0x3F], "-le" * (order == "<")
     if base == "IREFC":
-        return Record(Scaled.of("htk-irefc" + suffix, "<f4", _HEAD, 2), source.size, rows, width // 2)
+        return Layout(Scaled.of("htk-irefc" + suffix, "<f4", _HEAD, 2), source.size, rows, width // 2)
     if base in ("WAVEFORM", "DISCRETE"):
-        return Record(Plain.of("htk" + suffix, order + "i2", _HEAD, 2), source.size, rows, width // 2)
+        return Layout(Plain.of("htk" + suffix, order + "i2", _HEAD, 2), source.size, rows, width // 2)
     if rows < 4 if kind & _COMPRESSED else width % 4:
         raise Damage(f"has an HTK header that cannot be right: {rows} samples of {width} bytes")
     if kind & _COMPRESSED:
-        return Record(
+        return Layout(
             Scaled.of("htk-compressed" + suffix, "<f4", _HEAD, 2), source.size, rows - 4, width // 2
         )
-    return Record(Plain.of("htk" + suffix, order + "f4", _HEAD, 2), source.size, rows, width // 4)
+    return Layout(Plain.of("htk" + suffix, order + "f4", _HEAD, 2), source.size, rows, width // 4)
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:

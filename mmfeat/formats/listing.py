@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import Damage, FormatError, Truncated
-from ..sources.base import Source
-from .codec import Codec, Record
+from ..storage.source import Source
+from .codec import Codec, Layout
 from .strings import checksums
 
 MAX_KEY = 4096
@@ -26,8 +26,11 @@ ROW = np.dtype(
         ("cols", "<i8"),
         ("file", "<u4"),
         ("codec", "<u4"),  # Counted from 1; 0 while the record has not been looked at.
-        ("check", "<u4"),  # CRC-32 of the bytes from `lead` before the offset to the end of the header.
-        ("lead", "<u2"),
+        (
+            "header_crc",
+            "<u4",
+        ),  # CRC-32 of the bytes from `key_distance` before the offset to the end of the header.
+        ("key_distance", "<u2"),
         ("key_nbytes", "<u2"),
     ]
 )
@@ -69,11 +72,13 @@ class Listing:
     def number(self, codec: Codec) -> int:
         return self.codecs.setdefault(codec, len(self.codecs) + 1)
 
-    def add(self, key: bytes, offset: int, record: Record, check: int, lead: int = 0, file: int = 0) -> None:
+    def add(
+        self, key: bytes, offset: int, record: Layout, header_crc: int, key_distance: int = 0, file: int = 0
+    ) -> None:
         codec, nbytes, rows, cols = record
         self._pending_keys.append(key)
         self._pending_rows.append(
-            (0, offset, nbytes, rows, cols, file, self.number(codec), check, lead, len(key))
+            (0, offset, nbytes, rows, cols, file, self.number(codec), header_crc, key_distance, len(key))
         )
         self.count += 1
         if self.progress is not None:
@@ -81,7 +86,7 @@ class Listing:
         if len(self._pending_keys) >= _FLUSH:
             self._flush()
 
-    def add_from(self, source: Source, key: str, offset: int, record: Record) -> None:
+    def add_from(self, source: Source, key: str, offset: int, record: Layout) -> None:
         """Add a record that is not preceded by its key, once it is seen to fit in the file."""
         if not source.holds(offset + record.nbytes):
             raise Truncated(record.nbytes, source.size - offset)
@@ -109,7 +114,7 @@ class Listing:
                 keys, hashes = b"\0".join([*names, b""]), checksums(names)
             self.add_run(rows, keys, hashes)
         for key, row in zip(other._pending_keys, other._pending_rows, strict=True):
-            record = Record(codecs[row[6] - 1], *row[2:5])
+            record = Layout(codecs[row[6] - 1], *row[2:5])
             self.add(key if rename is None else rename(key), row[1], record, row[7], row[8], file)
 
     def _flush(self) -> None:
@@ -138,7 +143,7 @@ def place_keys(rows: np.ndarray, start: int = 0) -> None:
     rows["key_start"] = np.cumsum(sizes) - sizes + start
 
 
-def single_record(source: Source, hints: Hints, listing: Listing, describe: Callable[[], Record]) -> None:
+def single_record(source: Source, hints: Hints, listing: Listing, describe: Callable[[], Layout]) -> None:
     """Scan a file that is one record, keyed by the file's stem."""
     listing.uses_stem = True
     try:

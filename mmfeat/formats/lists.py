@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import FormatError, UsageError
-from ..sources.base import Source
+from ..storage.source import Source
 from .kaldi.archive import BOM
 from .listing import KEY, MAX_KEY, ROW, Listing
 from .strings import Strings, windows

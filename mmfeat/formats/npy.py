@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import Damage, UsageError
-from ..sources.base import Buffer, Source
-from .codec import ColumnMajor, Dense, Record, array_record, need
+from ..storage.source import Buffer, Source
+from .codec import ColumnMajor, Dense, Layout, array_record, need
 from .listing import Hints, Listing, single_record
 
 MAGIC = b"\x93NUMPY"
@@ -55,7 +55,7 @@ def _read_header(text: bytes, major: int) -> tuple[str, bool, tuple[int, ...]]:
     return repr(fields["descr"]) if dtype.names else dtype.str, fields["fortran_order"], shape
 
 
-def parse(buffer: Buffer, pos: int, end: int, *, name: str = "npy", prefix: int = 0) -> Record:
+def parse(buffer: Buffer, pos: int, end: int, *, name: str = "npy", prefix: int = 0) -> Layout:
     """Read the header of the array that starts `prefix` bytes after `pos`."""
     need(pos, prefix + 10, end)
     at = pos + prefix
@@ -73,14 +73,14 @@ def parse(buffer: Buffer, pos: int, end: int, *, name: str = "npy", prefix: int 
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:
-    def describe() -> Record:
+    def describe() -> Layout:
         buffer, base = source.ahead(0, MAX_HEADER + 12)
         return parse(buffer, -base, len(buffer))
 
     single_record(source, hints, listing, describe)
 
 
-def encode(value: Any, meta: dict[str, Any]) -> tuple[Record, list[Any]]:
+def encode(value: Any, meta: dict[str, Any]) -> tuple[Layout, list[Any]]:
     array = np.asarray(value, order="C")
     if array.dtype.hasobject:
         raise UsageError("is an object array, which could only be stored as a pickle")

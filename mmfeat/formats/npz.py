@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ..errors import Damage, FormatError, Truncated, TruncatedError
-from ..sources.base import Buffer, Cursor, Source
+from ..storage.source import Buffer, Cursor, Source
 from . import npy
-from .codec import Codec, Record
+from .codec import Codec, Layout
 from .listing import MAX_KEY, Hints, Listing
 
 LOCAL = struct.Struct("<4sHHHHHIIIHH")
@@ -56,7 +56,7 @@ class Deflated(Codec, family="deflated"):
         return record.codec.decode(data, 0, len(data), rows, cols, start, stop)
 
 
-def _member(source: Source, offset: int, method: int, packed: int, size: int, crc: int) -> Record:
+def _member(source: Source, offset: int, method: int, packed: int, size: int, crc: int) -> Layout:
     local = source.peek(offset, LOCAL.size)
     if len(local) < LOCAL.size or not local.startswith(LOCAL_MAGIC):
         raise Damage("has no zip header where the directory puts it; the file is damaged")
@@ -87,7 +87,7 @@ def _member(source: Source, offset: int, method: int, packed: int, size: int, cr
     if flags & _HAS_DESCRIPTOR:  # The checksum follows the data, perhaps after a signature.
         packed += 8 if source.peek(stop, 4) == b"PK\x07\x08" else 4
     _, _, dtype, _, ndim, rest = inner.codec.spec
-    return Record(Deflated.of("npz-deflated", dtype, head, ndim, rest), head + packed, inner.rows, inner.cols)
+    return Layout(Deflated.of("npz-deflated", dtype, head, ndim, rest), head + packed, inner.rows, inner.cols)
 
 
 def local_members(source: Source) -> Iterator[Any]:
@@ -109,7 +109,7 @@ def local_members(source: Source) -> Iterator[Any]:
         offset += LOCAL.size + len(tail) + packed
 
 
-def frame(key: str, record: Record, pieces: list[Any]) -> tuple[Record, list[Any]]:
+def frame(key: str, record: Layout, pieces: list[Any]) -> tuple[Layout, list[Any]]:
     """An encoded npy array as a stored member."""
     import zipfile
 

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from ..errors import Damage, FormatError, UsageError
-from ..sources.base import Source
+from ..storage.source import Source
 from .casting import exactly, numeric
-from .codec import Record, array_record
+from .codec import Layout, array_record
 from .listing import Hints, Listing, single_record
 
 _HEADER = struct.Struct("<ii")
 
 
-def _headed(head: bytes, size: int) -> Record | None:
+def _headed(head: bytes, size: int) -> Layout | None:
     rows, cols = _HEADER.unpack_from(head) if len(head) >= _HEADER.size else (0, 0)
     for itemsize in 4, 8:
         if rows >= 0 and cols > 0 and size == _HEADER.size + rows * cols * itemsize:
@@ -33,7 +33,7 @@ def sniff(head: bytes, size: int) -> bool:
     return (record := _headed(head, size)) is not None and (record.rows > 0 or record.cols < 1 << 16)
 
 
-def _parse(head: bytes, size: int, raw: tuple[str, int] | None) -> Record:
+def _parse(head: bytes, size: int, raw: tuple[str, int] | None) -> Layout:
     headed = _headed(head, size) if sniff(head, size) else None
     if raw is None:
         if headed is None:
@@ -64,7 +64,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     )
 
 
-def encode(value: Any, meta: dict[str, Any], raw: tuple[str, int] | None = None) -> tuple[Record, list[Any]]:
+def encode(value: Any, meta: dict[str, Any], raw: tuple[str, int] | None = None) -> tuple[Layout, list[Any]]:
     """Headerless if `raw` gives the dtype and width, else with the header."""
     array = numeric(value)
     if raw is not None and raw[1] == 1 and array.ndim == 1:

@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 
-from ..sources.base import Buffer
+from ..storage.source import Buffer
 
 # Fewer or longer strings than these are quicker one by one.
 _MIN_COUNT, _MAX_WIDTH = 200, 96

@@ -17,7 +17,7 @@ from ..errors import CommandError, FormatError, StaleIndexError, UsageError, war
 from ..formats.listing import Listing, decode_key
 from ..formats.strings import checksums
 from ..options import Options
-from ..sources.version import Version, changed, confirm
+from ..storage.version import Version, changed, confirm
 from . import sidecar as sidecars
 from .inputs import IN_FOLDER, Inputs, one_file
 from .merging import merge

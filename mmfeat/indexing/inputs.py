@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ..errors import MissingFileError, UsageError, file_error
 from ..options import Options, absolute
-from ..sources.version import open_file
 from ..specifiers import split_specifier
+from ..storage.version import open_file
 
 SUFFIX = ".mmidx"
 PARTIAL = ".partial"

@@ -9,8 +9,8 @@ from numba import njit
 from numpy import int64, uint8, uint16, uint32
 
 from ..formats.listing import ROW
-from ..jit import BYTES, INTS, compiled
-from ..simd import peek, prefetch
+from ..kernels.jit import BYTES, INTS, compiled
+from ..kernels.vectors import peek, prefetch
 
 _ROW_SIZE = ROW.itemsize
 _KEY_NBYTES = ROW.fields["key_nbytes"][1]  # type: ignore[index]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..jit import BYTES, dual
+from ..kernels.jit import BYTES, dual
 from .table import Table
 
 
-@dual(f"uint32[::1]({BYTES}, int64[::1], uint32[::1], uint32[::1])", limit=8_000)
+@dual(f"uint32[::1]({BYTES}, int64[::1], uint32[::1], uint32[::1])", interpret_below=8_000)
 def _merge_sort(keys: Any, starts: Any, order: Any, spare: Any) -> Any:
     """Sort `order` by the NUL-ended keys at `starts`. The result is in whichever array is returned."""
     count, width = len(order), 1

@@ -14,11 +14,11 @@ from ..formats.kaldi.kinds import kind_by_name
 from ..formats.listing import Hints, Listing
 from ..options import Options
 from ..progress import Progress
-from ..sources import gzipped
-from ..sources.base import Buffered, Source
-from ..sources.files import PreadSource, open_source
-from ..sources.gzipped import Checkpoints, GzipSource
-from ..sources.version import Version, version_of
+from ..storage import gzip as gzipped
+from ..storage.gzip import Checkpoints, GzipSource
+from ..storage.local import PreadSource, open_source
+from ..storage.source import Buffered, Source
+from ..storage.version import Version, version_of
 from .inputs import IN_FOLDER
 from .table import DATA, LIST, SKIPPED
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from ..atomic import replacing
 from ..errors import Error, warn
-from ..sources import maps
-from ..sources.base import Buffer
-from ..sources.version import open_file
+from ..storage import maps
+from ..storage.source import Buffer
+from ..storage.version import open_file
 
 MAGIC = b"MMFEATIX"
 VERSION = 1

@@ -12,8 +12,8 @@ import numpy as np
 from ..errors import FormatError
 from ..formats.codec import codec_from
 from ..formats.listing import ROW, decode_key, place_keys
-from ..sources.gzipped import Checkpoints
-from ..sources.version import Version
+from ..storage.gzip import Checkpoints
+from ..storage.version import Version
 from .sidecar import Sidecar
 
 Entry = tuple[int, ...]

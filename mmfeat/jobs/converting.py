@@ -18,9 +18,9 @@ from ..options import Path
 from ..progress import Progress
 from ..reading.contents import Contents
 from ..reading.opening import as_contents
-from ..writing.copying import StoredRun, archive_record, archive_records, array_of
-from ..writing.destinations import WRITABLE, Destination, check_scp, destination, refuse_existing
-from ..writing.writer import Writer
+from ..write.copying import StoredRun, archive_record, archive_records, array_of
+from ..write.destinations import WRITABLE, Destination, check_scp, destination, refuse_existing
+from ..write.writer import Writer
 from .indexing import export_scp
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from ..options import Path, make_options
 from ..reading.contents import Contents
 from ..reading.opening import open_with
 from ..reading.store import Store
-from ..writing.destinations import check_scp
+from ..write.destinations import check_scp
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -61,7 +61,7 @@ def _scp_lines(contents: Contents) -> Iterator[bytes]:
 
     for rows in contents.selection.chunks():
         entries = table.entries(rows)
-        columns = (entries[name].tolist() for name in ("file", "offset", "lead"))
+        columns = (entries[name].tolist() for name in ("file", "offset", "key_distance"))
         for key, file, offset, lead in zip(table.packed_keys(rows).split(b"\0"), *columns, strict=False):
             if lead:
                 yield b"%s %s:%d\n" % (key, location(file, True), offset)

@@ -80,7 +80,7 @@ def _pieces(shard: Contents, by: Mapping[str, Any] | None) -> Iterator[tuple[str
 
 
 def _of_shard(by: Mapping[str, Any] | None, shard: Contents) -> dict[Any, tuple[str, Stats]]:
-    from ..moment_kernels import accumulate
+    from ..kernels.moments import accumulate
 
     groups: dict[Any, _Sums] = {}
     for key, group, values in _pieces(shard, by):

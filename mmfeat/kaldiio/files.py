@@ -9,8 +9,8 @@ import sys
 from typing import Any, Self
 
 from ..errors import UsageError, file_error
-from ..sources.pipes import command_pipe
 from ..specifiers import split_specifier
+from ..storage.pipe import command_pipe
 
 
 def check_endian(endian: str) -> None:

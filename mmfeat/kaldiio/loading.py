@@ -19,7 +19,7 @@ from ..reading.locations import kept_source, place_at
 from ..reading.opening import open_with
 from ..reading.place import owned
 from ..reading.streaming import for_one_pass, from_archive, is_stream, values_of
-from ..sources.version import Version
+from ..storage.version import Version
 from .files import check_endian, open_like_kaldi, parse_specifier
 
 # As extract-segments does, clip an end that is up to so many seconds late.

@@ -13,12 +13,12 @@ import numpy as np
 
 from ..atomic import replacing
 from ..errors import UsageError
-from ..formats.codec import Record
+from ..formats.codec import Layout
 from ..formats.kaldi import matrix, records
 from ..formats.listing import decode_key
 from ..formats.lists import location_of
-from ..writing.destinations import check_scp
-from ..writing.sinks import archive_key
+from ..write.destinations import check_scp
+from ..write.sinks import archive_key
 from .files import check_endian, open_like_kaldi, parse_specifier
 
 # One write of a copy that is still in the processor's cache is quicker than two.
@@ -37,7 +37,7 @@ def _encode(
     method: int | None = None,
     function: str | None = None,
     options: Any = None,
-) -> tuple[Record, list[Any]]:
+) -> tuple[Layout, list[Any]]:
     rate = None
     if isinstance(value, _SEQUENCE) and len(value) == 2:
         first, second = (hasattr(part, "__len__") for part in value)

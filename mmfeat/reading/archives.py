@@ -14,11 +14,11 @@ from ..indexing.catalog import Index, own_index
 from ..indexing.scanning import open_content
 from ..indexing.table import COMMAND, DATA, TARGET, UNSEEN, File
 from ..options import Options, absolute
-from ..sources.base import Source
-from ..sources.files import PreadSource, open_source
-from ..sources.gzipped import Checkpoints, GzipSource
-from ..sources.pipes import run_command
-from ..sources.version import Version, changed, confirm, version_of
+from ..storage.gzip import Checkpoints, GzipSource
+from ..storage.local import PreadSource, open_source
+from ..storage.pipe import run_command
+from ..storage.source import Source
+from ..storage.version import Version, changed, confirm, version_of
 
 MAX_OPEN = 16_384
 # Each holds its checkpoints in memory.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import parallel
+from .. import kernels, parallel
 from ..errors import UsageError
 from ..formats.codec import Blocks, Codec
 from ..formats.kaldi import matrix
 from ..formats.listing import decode_key
-from ..sources.base import ranges_of
-from ..sources.files import came_from_disk
+from ..storage.local import came_from_disk
+from ..storage.source import ranges_of
 from .copies import output
 from .place import SMALL_RECORD, Place
 from .reader import Described, Reader, batch_budget
@@ -154,7 +154,7 @@ class _Batch:
         bases, sizes = (
             np.array(maps)[np.searchsorted(list(sources), entries["file"])].T if maps[1:] else maps[0]
         )
-        offsets, nbytes, leads = entries["offset"], entries["nbytes"], entries["lead"]
+        offsets, nbytes, leads = entries["offset"], entries["nbytes"], entries["key_distance"]
         if _any(offsets + nbytes > sizes):
             return None
         addresses = offsets + bases
@@ -164,7 +164,7 @@ class _Batch:
                 entries["codec"]
             ]
         probes = self._probes(addresses) if nbytes.item(0) > SMALL_RECORD else addresses[:0]
-        checked = addresses - leads, leads + np.int64(heads), entries["check"], probes
+        checked = addresses - leads, leads + np.int64(heads), entries["header_crc"], probes
         began = monotonic()
         announced = self.announce(False)
         wrong = first_mismatch(*checked)
@@ -283,4 +283,4 @@ def load_kernels(codecs: Iterable[Codec]) -> None:
     from ..indexing import lookup_kernels  # noqa: F401
 
     if any(isinstance(codec, matrix.Compressed) for codec in codecs):
-        matrix.kernels()
+        kernels.load("decode")

@@ -18,7 +18,7 @@ from ..formats.kaldi.runs import SMALL
 from ..formats.listing import decode_key
 from ..indexing.catalog import Index
 from ..indexing.table import ENTRY, Entry, Table
-from ..sources.maps import view
+from ..storage.maps import view
 from . import batches
 from .place import MAX_ANNOUNCED_VIEW, frozen
 from .reader import Described, Reader, Recipe

@@ -10,8 +10,8 @@ from typing import Any
 from ..errors import CommandError, Error, StaleIndexError, UsageError
 from ..formats.lists import split_range
 from ..options import absolute, make_options
-from ..sources.pipes import run_command
-from ..sources.version import changed
+from ..storage.pipe import run_command
+from ..storage.version import changed
 from .archives import open_target
 from .place import Place
 from .pointers import SMALL_ARCHIVE, Follower

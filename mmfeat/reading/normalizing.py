@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import MissingKeyError, UsageError
 from ..formats.listing import decode_key
-from ..moment_kernels import rescale
+from ..kernels.moments import rescale
 from ..moments import Scaling, Stats
 from .copies import read
 from .place import Place

@@ -11,8 +11,8 @@ import numpy as np
 from ..errors import Damage, Error
 from ..formats.codec import Codec
 from ..formats.listing import decode_key
-from ..sources.base import PAGE, Buffer, Source, Spans
-from ..sources.maps import sliced
+from ..storage.maps import sliced
+from ..storage.source import PAGE, Buffer, Source, Spans
 
 # A view larger than this may only ever be sliced, so it is not fetched ahead.
 MAX_ANNOUNCED_VIEW = 4 << 20

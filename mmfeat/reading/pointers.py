@@ -8,7 +8,7 @@ from typing import Any
 from zlib import crc32
 
 from ..errors import Damage, FormatError, StaleIndexError, Truncated
-from ..formats.codec import Record
+from ..formats.codec import Layout
 from ..formats.kaldi import matrix, records
 from ..formats.kaldi.kinds import Kinds, readings_of
 from ..formats.listing import decode_key
@@ -16,9 +16,9 @@ from ..indexing.catalog import Index, own_index
 from ..indexing.scanning import scan_source
 from ..indexing.table import DATA, UNSEEN, Table
 from ..options import Options
-from ..sources.base import Source
+from ..storage.source import Source
 
-Found = tuple[int, Record, int, int]
+Found = tuple[int, Layout, int, int]
 """A record's offset, description, check and lead."""
 
 GLANCE = 32
@@ -47,7 +47,7 @@ def _names_another(key: bytes, table: Table) -> bool:
     return any(table.find(key[:at]) or table.find(key[at + 1 :]) for at in cuts)
 
 
-def _check_range(bounds: list[int], record: Record) -> None:
+def _check_range(bounds: list[int], record: Layout) -> None:
     first, last, left, right = bounds
     codec = record.codec
     if max(bounds) < 0:
@@ -71,7 +71,7 @@ class Follower:
         self._is_special = options.renamed or options.kind is not None
         self._own_indexes: dict[tuple[Any, ...], Index] = {}
 
-    def glance(self, source: Source, key: bytes | None, offset: int) -> tuple[Record, int, int] | None:
+    def glance(self, source: Source, key: bytes | None, offset: int) -> tuple[Layout, int, int] | None:
         """The usual case, quickly: a matrix or vector just after its own key. Gives it, its check and lead."""
         lead = len(key) + 1 if key else 0
         if not lead < offset <= source.size - GLANCE or self._is_special:
@@ -132,7 +132,7 @@ class Follower:
                 "records; it lacks an offset or is cut short"
             )
         _, offset, nbytes, height, width, _, number, check, lead, _ = rows[0].item()
-        return offset, Record(list(scan.listing.codecs)[number - 1], nbytes, height, width), check, lead
+        return offset, Layout(list(scan.listing.codecs)[number - 1], nbytes, height, width), check, lead
 
     def _keyed(
         self, source: Source, key: bytes | None, offset: int, bounds: Any, starts_key: Callable[[], bool]
@@ -199,7 +199,7 @@ class Follower:
                 and (elsewhere or not (_renames(key, name) or (is_part and not _names_another(key, own))))
             ):
                 raise _stale(source, key, offset, f"the record there is {decode_key(name)!r}")
-        return offset, Record(own.codecs[stored[6]], *stored[2:5]), stored[7], stored[8]
+        return offset, Layout(own.codecs[stored[6]], *stored[2:5]), stored[7], stored[8]
 
 
 def _check_text_start(source: Source, offset: int, before: bytes) -> None:

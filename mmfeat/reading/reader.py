@@ -16,10 +16,10 @@ from ..formats.listing import decode_key, encode_key
 from ..indexing.catalog import Index
 from ..indexing.inputs import find_inputs
 from ..indexing.table import Entry, Table
-from ..jit import Budget
 from ..options import Options
-from ..sources.base import PAGE
+from ..storage.source import PAGE
 from .archives import Archives
+from .budget import Budget
 from .place import Place, clip
 from .targets import Targets
 

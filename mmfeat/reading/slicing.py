@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import UsageError
 from ..formats.kaldi.matrix import Compressed
 from ..formats.listing import decode_key
-from ..sources.maps import sliced
+from ..storage.maps import sliced
 from .place import frozen
 
 _ALL = slice(None)

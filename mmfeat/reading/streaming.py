@@ -16,15 +16,15 @@ import numpy as np
 from .. import formats
 from ..errors import Damage, FormatError, UsageError, file_error, warn
 from ..formats import lists
-from ..formats.codec import Record
+from ..formats.codec import Layout
 from ..formats.kaldi import archive
 from ..formats.kaldi.arrivals import read_in_order
 from ..indexing.scanning import hints_for
 from ..options import Options, make_options
-from ..sources import gzipped
-from ..sources.base import Buffer, Source
-from ..sources.pipes import PipeSource, command_pipe
 from ..specifiers import split_specifier
+from ..storage import gzip as gzipped
+from ..storage.pipe import PipeSource, command_pipe
+from ..storage.source import Buffer, Source
 from .contents import Own
 from .opening import open_with
 from .place import copy_plain, owned
@@ -38,7 +38,7 @@ class _Arrived:
 
     __slots__ = ("_buffer", "_pos", "_record", "_whence", "codec")
 
-    def __init__(self, record: Record, buffer: Buffer, pos: int, whence: tuple[str, int, str]) -> None:
+    def __init__(self, record: Layout, buffer: Buffer, pos: int, whence: tuple[str, int, str]) -> None:
         self._record, self._buffer, self._pos, self._whence = record, buffer, pos, whence
         self.codec = record.codec
 

@@ -9,9 +9,9 @@ from ..formats.codec import Codec
 from ..formats.kaldi import records
 from ..formats.kaldi.kinds import readings_of
 from ..indexing.table import Entry, Table
-from ..jit import Budget
-from ..sources.base import Source
+from ..storage.source import Source
 from .archives import Archives
+from .budget import Budget
 from .pointers import GLANCE, SMALL_ARCHIVE, Follower, Found
 
 _budget = Budget(100_000)
@@ -120,5 +120,8 @@ class Targets:
         alike = (checks >= 0) & ~(adjacent & np.concatenate(([False], checks[:-1] < 0)))
         for field in "nbytes", "rows", "cols", "codec":
             entries[field][tried[alike]] = model[field]
-        entries["check"][tried[alike]], entries["lead"][tried[alike]] = checks[alike], key_nbytes[alike] + 1
+        entries["header_crc"][tried[alike]], entries["key_distance"][tried[alike]] = (
+            checks[alike],
+            key_nbytes[alike] + 1,
+        )
         return rest[entries["codec"][rest] == 0]

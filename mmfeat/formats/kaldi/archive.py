@@ -11,8 +11,8 @@ import zlib
 from typing import Any
 
 from ...errors import Damage, FormatError, Truncated
-from ...sources.base import Source
-from ..codec import Codec, Record
+from ...storage.source import Source
+from ..codec import Codec, Layout
 from ..listing import KEY, MAX_KEY, Hints, Listing, decode_key
 from . import records, runs
 from .cells import Readings
@@ -50,14 +50,14 @@ def is_keyless(source: Source) -> bool:
     return bool(_KEYLESS.match(head)) and not _BINARY.match(head)
 
 
-def _fit(source: Source, offset: int, record: Record) -> None:
+def _fit(source: Source, offset: int, record: Layout) -> None:
     if not source.holds(offset + record.nbytes):
         raise Truncated(record.nbytes, source.size - offset)
 
 
 def _locate(source: Source, damage: Damage, offset: int, key: bytes | None, is_text: bool) -> FormatError:
     line = None
-    if is_text and source.mapped:
+    if is_text and not source.is_pipe:
         line = 1 + sum(
             source.read(at, min(offset, at + runs.BYTES)).count(b"\n") for at in range(0, offset, runs.BYTES)
         )
@@ -78,7 +78,7 @@ class Walk:
 
     def _key(self) -> tuple[bytes, int, int] | None:
         """The next key, the record's offset, and how far before that the key starts."""
-        source, wanted = self.source, self.source.glance
+        source, wanted = self.source, self.source.first_read
         while True:
             buffer, base = source.ahead(self.pos, wanted)
             found: Any = _ENTRY.match(buffer, self.pos - base)  # It matches anything.
@@ -104,21 +104,26 @@ class Walk:
                     )
                 raise _locate(source, damage, base + (start if key else stop), None, not self._seen_binary)
 
-    def step(self) -> tuple[bytes, int, int, Record | Readings] | None:
-        """The next key, offset, lead and record (or its readings, if it has several); None at the end."""
+    def step(self) -> tuple[bytes, int, int, Layout | Readings] | None:
+        """The next key, offset, key_distance and record (or its readings, if it has several); None at the end."""
         if (entry := self._key()) is None:
             return None
-        key, offset, lead = entry
+        key, offset, key_distance = entry
         source = self.source
         try:
-            parsed = records.parse_at(source, offset, self.kinds.hint(), keep=lead)
+            parsed = records.parse_at(source, offset, self.kinds.hint(), keep=key_distance)
             record = next(iter(parsed.values())) if isinstance(parsed, dict) else parsed
             self.pos = offset + record.nbytes
             _fit(source, offset, record)
             if record.codec.head:
                 self._seen_binary = True
                 # Where gzip says that bytes are missing, a lone list of numbers may be part of another.
-                if source.damage and self.pos == source.size and offset == lead and record.codec.head < 8:
+                if (
+                    source.damage
+                    and self.pos == source.size
+                    and offset == key_distance
+                    and record.codec.head < 8
+                ):
                     raise Truncated
             elif self.pos == source.size:
                 self._check_last_line(offset)
@@ -128,9 +133,9 @@ class Walk:
         except Damage as damage:
             is_text = not self._seen_binary and b"\0" < source.peek(offset, 1) < b"\x80"
             raise _locate(source, damage, offset, key, is_text) from None
-        return key, offset, lead, parsed
+        return key, offset, key_distance, parsed
 
-    def run(self, last: Record, wanted: int) -> tuple[runs.Run, int] | None:
+    def run(self, last: Layout, wanted: int) -> tuple[runs.Run, int] | None:
         """The records like `last` that lie from `pos` on, and their buffer's offset. Moves nothing."""
         self._streak = self._streak + 1 if last.codec is self._streak_codec else 0
         self._streak_codec = last.codec
@@ -142,7 +147,7 @@ class Walk:
             self._streak = -_PAUSE
         return (run, base) if len(run.key_sizes) else None
 
-    def _admit(self, parsed: Record | Readings, record: Record) -> None:
+    def _admit(self, parsed: Layout | Readings, record: Layout) -> None:
         kinds, source, readings = self.kinds, self.source, readings_of(parsed)
         viable = kinds.viable or set()
         if viable and record.codec.head and not viable & readings.keys() and not source.holds(self.pos + 1):
@@ -169,7 +174,7 @@ class Walk:
             raise Truncated
 
 
-def keyless_record(source: Source, kind: str | None, key: str) -> tuple[int, Record]:
+def keyless_record(source: Source, kind: str | None, key: str) -> tuple[int, Layout]:
     """The offset and the record of a file that has no key."""
     offset = len(BOM) if source.peek(0, 3) == BOM else 0
     kinds = Kinds(kind)
@@ -196,7 +201,7 @@ def _list_records(source: Source, kinds: Kinds, listing: Listing) -> bool:
     """False if a later record showed that earlier ones were listed as the wrong kind."""
     walk, guessed = Walk(source, kinds), set()
     while entry := walk.step():
-        key, offset, lead, record = entry
+        key, offset, key_distance, record = entry
         if isinstance(record, dict):
             kind = kinds.choose(record)
             guessed.add(kind)
@@ -204,7 +209,11 @@ def _list_records(source: Source, kinds: Kinds, listing: Listing) -> bool:
         if guessed and not guessed <= (kinds.viable or set()):
             return False
         listing.add(
-            key, offset, record, zlib.crc32(source.peek(offset - lead, lead + record.codec.head)), lead
+            key,
+            offset,
+            record,
+            zlib.crc32(source.peek(offset - key_distance, key_distance + record.codec.head)),
+            key_distance,
         )
         if found := walk.run(record, runs.BYTES if record.nbytes < runs.SMALL else 0):
             walk.pos = runs.list_run(*found, listing)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import Damage, FormatError, Truncated
-from ...sources.base import Buffer, Source
-from ...sources.pipes import PipeSource
-from ..codec import Codec, Record
+from ...storage.pipe import PipeSource
+from ...storage.source import Buffer, Source
+from ..codec import Codec, Layout
 from ..listing import Hints, decode_key
 from ..strings import Strings
 from . import matrix, records, runs
@@ -17,7 +17,7 @@ from .archive import Walk, is_keyless, keyless_record
 from .cells import Readings
 from .kinds import Kinds, readings_of
 
-Arrival = tuple[str, int, Record, Buffer, int]
+Arrival = tuple[str, int, Layout, Buffer, int]
 """A key, an offset and a record, with a buffer and the record's position in it."""
 _MAX_HELD = 1024
 # Plain records of these sizes are read straight into their arrays. A larger size may be damage.
@@ -28,7 +28,7 @@ def _each_of_run(walk: Walk, run: runs.Run, base: int) -> Iterator[Arrival]:
     source, buffer = walk.source, run.buffer
     starts = run.key_starts(run.columns()[1])
     keys = decode_key(Strings(buffer, starts, run.key_sizes).packed()).split("\0")
-    records: Any = itertools.repeat(run.records) if isinstance(run.records, Record) else run.records
+    records: Any = itertools.repeat(run.records) if isinstance(run.records, Layout) else run.records
     for key, pos, record in zip(keys, (starts + run.key_sizes + 1).tolist(), records, strict=False):
         offset = base + pos
         if source.mapped:  # The caller may take its time, and the file may change meanwhile.
@@ -56,7 +56,7 @@ def _each_large(walk: Walk, source: PipeSource, codec: Codec) -> Iterator[Arriva
         yield key, offset, record, own, padding
 
 
-def _more_like(walk: Walk, last: Record) -> Iterator[Arrival]:
+def _more_like(walk: Walk, last: Layout) -> Iterator[Arrival]:
     source = walk.source
     if last.nbytes >= _LEAST_TAKEN and last.codec.is_plain and last.codec in runs.MATRICES:
         if isinstance(source, PipeSource) and source.can_take:

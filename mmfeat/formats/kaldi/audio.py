@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damage, Truncated, UsageError, require
-from ...sources.base import Buffer, Spans
+from ...storage.source import Buffer, Spans
 from ..casting import exactly
-from ..codec import Codec, Dense, Record, need
+from ..codec import Codec, Dense, Layout, need
 
 MAX_HEADER = 1 << 20
 _USUAL = struct.Struct("<4sI12sHHIIHH4sI")
@@ -108,13 +108,13 @@ def is_audio(codec: Codec | None) -> bool:
     return isinstance(codec, Wave | Encoded)
 
 
-def parse_encoded(buffer: Buffer, pos: int, stop: int, name: str) -> Record:
+def parse_encoded(buffer: Buffer, pos: int, stop: int, name: str) -> Layout:
     start = _payload_start(name, buffer, pos)
     with _open_sound(buffer[start:stop]) as sound:
         rows, cols, dtype = sound.frames, sound.channels, _DECODED_AS.get(sound.subtype, "f4")
     if rows * cols > _MAX_SAMPLES_PER_BYTE * (stop - start):
         raise Damage("is audio of unknown or impossible length; encode it to a file rather than to a pipe")
-    return Record(Encoded.of(name, "<" + dtype, start - pos + 4, 1 + (cols > 1)), stop - pos, rows, cols)
+    return Layout(Encoded.of(name, "<" + dtype, start - pos + 4, 1 + (cols > 1)), stop - pos, rows, cols)
 
 
 def _after_chunks(buffer: Buffer, at: int, stop: int, order: str) -> int:
@@ -126,7 +126,7 @@ def _after_chunks(buffer: Buffer, at: int, stop: int, order: str) -> int:
     return stop if cursor == stop else at
 
 
-def parse_wave(buffer: Buffer, pos: int, end: int, final: bool, *, alone: bool, name: str = "wave") -> Record:
+def parse_wave(buffer: Buffer, pos: int, end: int, final: bool, *, alone: bool, name: str = "wave") -> Layout:
     """Read a wave's header. If it is `alone`, all the bytes up to the end are its own."""
     start = _payload_start(name, buffer, pos)
     order, (tag, channels, _, _, frame, bits), samples, size = _chunks(buffer, start, end)
@@ -157,10 +157,10 @@ def parse_wave(buffer: Buffer, pos: int, end: int, final: bool, *, alone: bool, 
     if not channels or frame != channels * bits // 8 or size % frame:
         raise Damage(f"is a wave whose {size} bytes are no whole number of {channels}-channel frames")
     codec = Wave.of(name, order + dtype, samples - pos, 1 + (channels > 1))
-    return Record(codec, stop - pos, size // frame, channels)
+    return Layout(codec, stop - pos, size // frame, channels)
 
 
-def encode_wave(value: Any, rate: Any) -> tuple[Record, list[Any]]:
+def encode_wave(value: Any, rate: Any) -> tuple[Layout, list[Any]]:
     samples = exactly(value, _WRITTEN[0].dtype)
     channels = samples.shape[1] if samples.ndim == 2 else 1
     if samples.ndim not in (1, 2) or not 0 < channels < 1 << 10:
@@ -172,7 +172,7 @@ def encode_wave(value: Any, rate: Any) -> tuple[Record, list[Any]]:
     fields = (_PCM, channels, int(rate), 2 * int(rate) * channels, 2 * channels, 16)
     head = _USUAL.pack(b"RIFF", 36 + samples.nbytes, _USUAL_CHUNKS, *fields, b"data", samples.nbytes)
     codec = _WRITTEN[channels > 1]
-    return Record(codec, len(head) + samples.nbytes, len(samples), channels), [head, samples]
+    return Layout(codec, len(head) + samples.nbytes, len(samples), channels), [head, samples]
 
 
 def encode_file(value: Any, rate: int, **options: Any) -> bytes:

@@ -22,12 +22,12 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damage, Truncated
-from ...jit import dual
-from ...sources.base import Buffer, Spans
-from ..codec import Codec, Record, need
+from ...kernels.jit import dual
+from ...storage.source import Buffer, Spans
+from ..codec import Codec, Layout, need
 from ..sparse import Sparse
 
-Readings = dict[str, Record]
+Readings = dict[str, Layout]
 """The records that some bytes could be, by kind, the likeliest first."""
 
 CELL = np.dtype([("tag", "u1"), ("value", "<i4")])
@@ -51,7 +51,7 @@ def read_cells(buffer: Buffer, start: int, stop: int) -> tuple[np.ndarray, np.nd
     )
 
 
-@dual("boolean(int32[::1], int64, int64[::1])", limit=1_000_000)
+@dual("boolean(int32[::1], int64, int64[::1])", interpret_below=32)
 def _find_lists(ints: Any, step: int, heads: Any) -> bool:
     """Note where each counted list of `step`-cell items starts. True if the last ends with the cells."""
     at = 1
@@ -166,7 +166,7 @@ def _int_or_real(ints: np.ndarray, as_int: Readings, as_real: Readings, at_end: 
     return as_real | as_int
 
 
-def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
+def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Layout | Readings:
     """Read the cells after the marker at `pos`. Unless `final`, more bytes may follow `end`."""
     need(pos, 7, end)
     count = INT.unpack_from(buffer, pos + 2)[1]
@@ -175,7 +175,7 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
     if count > 0 and (buffer[stop] not in (4, 8) if stop < end else stop == end and final):
         all_ints = buffer[pos + 2 : stop : 5].count(4) == count + 1
         if all_ints and (buffer[pos + 8] or buffer[pos + 7 : stop].count(0) != 4 * count):
-            return Record(INTS, stop - pos, count)
+            return Layout(INTS, stop - pos, count)
     stop = pos + 2
     while run := _CELLS.match(buffer, stop, end):
         stop = run.end()
@@ -186,21 +186,21 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
     count, items, all_ints = int(ints[0]), len(ints) - 1, reals.itemsize == 4
     readings: Readings = {}
     if items == count and all_ints:
-        readings["ints"] = Record(INTS, nbytes, count)
+        readings["ints"] = Layout(INTS, nbytes, count)
     if not items:
-        real = Record(_FLOAT if all_ints else _DOUBLE, nbytes)
-        readings |= _int_or_real(ints, {"int": Record(_INT, nbytes)}, {"real": real}, False)
+        real = Layout(_FLOAT if all_ints else _DOUBLE, nbytes)
+        readings |= _int_or_real(ints, {"int": Layout(_INT, nbytes)}, {"real": real}, False)
     if items == 2 * count:
         int_pairs, real_pairs = (Pairs.of("pairs", dtype.str, 7, 2) for dtype in (ints.dtype, reals.dtype))
-        as_int, as_real = Record(int_pairs, nbytes, count, 2), Record(real_pairs, nbytes, count, 2)
+        as_int, as_real = Layout(int_pairs, nbytes, count, 2), Layout(real_pairs, nbytes, count, 2)
         readings |= _int_or_real(ints[1:], {"pairs": as_int}, {"real-pairs": as_real}, stop == end)
     if (lists := _lists(ints, 2)) and (ids := ints[lists[1]][::2]).min(initial=0) >= 0:
-        posterior = {"posterior": Record(_POSTERIOR, nbytes, count, int(ids.max(initial=-1)) + 1)}
+        posterior = {"posterior": Layout(_POSTERIOR, nbytes, count, int(ids.max(initial=-1)) + 1)}
         # Pairs fit whenever half the frames are empty, but would mix ids with weights.
         readings = posterior | readings if len(ids) else readings | posterior
     # As for pairs, what looks like a weight at the end of a file is one, of a cut posterior.
     if all_ints and _lists(ints, 1) and (stop < end or ints.max() < _SURELY_INT):
-        readings["lists"] = Record(_LISTS, nbytes, count)
+        readings["lists"] = Layout(_LISTS, nbytes, count)
     if readings:
         return readings
     if stop == end and count > 0:
@@ -208,10 +208,10 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Record | Readings:
     raise Damage(f"counts {count} items but holds {items} numbers, which fits no kind of record")
 
 
-def encode_ints(values: np.ndarray) -> tuple[Record, list[Any]]:
+def encode_ints(values: np.ndarray) -> tuple[Layout, list[Any]]:
     cells = np.empty(len(values), CELL)
     cells["tag"], cells["value"] = 4, values
-    return Record(INTS, 7 + cells.nbytes, len(values)), [
+    return Layout(INTS, 7 + cells.nbytes, len(values)), [
         b"\0B" + INT.pack(4, len(values)),
         cells.view(np.uint8),
     ]

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import Damage, FormatError, MissingKeyError, Truncated
-from ...jit import BYTES, dual
-from ...sources.base import Buffer
-from ..codec import Codec, Record
+from ...kernels.jit import BYTES, dual
+from ...storage.source import Buffer
+from ..codec import Codec, Layout
 from ..listing import decode_key
 from . import matrix, sparse_matrix
 from .cells import INT
@@ -46,7 +46,7 @@ class Supervision(NamedTuple):
     alignment_pdfs: np.ndarray | None
 
 
-@dual(f"int64({BYTES}, int64, int64, int64, int32[::1])", limit=500_000)
+@dual(f"int64({BYTES}, int64, int64, int64, int32[::1])", interpret_below=8)
 def _read_indexes(data: Any, at: int, end: int, count: int, out: Any) -> int:
     """Step over `count` indexes and give their end. Fills `out` unless it is empty."""
     n = t = x = 0
@@ -86,7 +86,7 @@ class Member:
         self._data = data
         self._indexes_at = indexes_at
         self._count = count
-        self._features: tuple[int, Record] | None = None
+        self._features: tuple[int, Layout] | None = None
 
     def __repr__(self) -> str:
         return f"<Member {self.name!r}: {self._features[1].shape if self._features else 'chain supervision'}>"
@@ -183,7 +183,7 @@ class _Parser:
             raise Truncated if self.pos == _CUT else Damage(f"has damaged indexes in {member.name!r}")
         return member
 
-    def matrix(self) -> tuple[int, Record]:
+    def matrix(self) -> tuple[int, Layout]:
         if self.pos + 3 > self.end:
             raise Truncated
         token = self.buffer[self.pos : self.pos + 3]
@@ -268,8 +268,8 @@ class Examples(Codec, family="example"):
         return _Parser(buffer[pos : pos + nbytes], 0, nbytes).example()
 
 
-def parse(buffer: Buffer, pos: int, end: int) -> Record:
+def parse(buffer: Buffer, pos: int, end: int) -> Layout:
     parser = _Parser(buffer, pos, end)
     members = len(parser.example())
     name = "nnet3-example" if buffer[pos + 2 : pos + 12] == OPENINGS[0] else "chain-example"
-    return Record(Examples.of(name, "O", 12, 1), parser.pos - pos, members)
+    return Layout(Examples.of(name, "O", 12, 1), parser.pos - pos, members)

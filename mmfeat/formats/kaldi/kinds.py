@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...errors import Damage
-from ..codec import Record
+from ..codec import Layout
 from .cells import Readings
 
 # What `format=` may name.
@@ -37,7 +37,7 @@ def kind_by_name(name: str) -> str | None:
     return _BY_FILE_NAME.get(name.removesuffix(".gz"))
 
 
-def readings_of(parsed: Record | Readings) -> Readings:
+def readings_of(parsed: Layout | Readings) -> Readings:
     if isinstance(parsed, dict):
         return parsed
     name = parsed.codec.name.removeprefix("text-")

@@ -13,14 +13,14 @@ from __future__ import annotations
 
 import functools
 import struct
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from ... import kernels
 from ...errors import Damage, UsageError
-from ...sources.base import Buffer, Spans
-from ..codec import MAX_EMPTY_EXTENT, Blocks, Codec, Dense, Record, need
+from ...storage.source import Buffer, Spans
+from ..codec import MAX_EMPTY_EXTENT, Blocks, Codec, Dense, Layout, need
 
 MARKER = b"\0B"
 _MATRIX_SIZES = struct.Struct("<BiBi")
@@ -28,13 +28,6 @@ _VECTOR_SIZE = struct.Struct("<Bi")
 _COMPRESSED_HEADER = struct.Struct("<ffii")
 _new = tuple.__new__  # A named tuple's own constructor takes as long as the rest of `parse`.
 _FLOAT32 = np.dtype(np.float32)
-
-
-@functools.cache
-def kernels() -> ModuleType:
-    from . import decode_kernels
-
-    return decode_kernels
 
 
 class Compressed(Codec, family="compressed"):
@@ -84,14 +77,14 @@ class Compressed(Codec, family="compressed"):
         direct = out.dtype == _FLOAT32 and flags.c_contiguous and flags.aligned
         target = out if direct else np.empty(out.shape, _FLOAT32)
         data = np.frombuffer(buffer, np.uint8)
-        kernels().decode(self.form, data, pos + self.head - 16, rows, cols, start, left, target)
+        kernels.load("decode").decode(self.form, data, pos + self.head - 16, rows, cols, start, left, target)
         if not direct:
             np.copyto(out, target, "same_kind")
 
     def decode_many(self, blocks: Blocks) -> bool:
         if blocks.dtype != _FLOAT32 or (self.size(blocks.rows, blocks.cols) > blocks.nbytes).any():
             return False
-        kernels().decode_many(self.form, blocks.addresses + (self.head - 16), *blocks[2:-1])
+        kernels.load("decode").decode_many(self.form, blocks.addresses + (self.head - 16), *blocks[2:-1])
         return True
 
 
@@ -111,7 +104,7 @@ def _codecs(marker: int) -> dict[bytes, Any]:
 MARKED, BARE = _codecs(len(MARKER)), _codecs(0)
 
 
-def parse(codec: Any, buffer: Buffer, pos: int, end: int) -> Record:
+def parse(codec: Any, buffer: Buffer, pos: int, end: int) -> Layout:
     """Read the header of a record whose token gave `codec`. The values may lie beyond `end`."""
     head = codec.head
     if pos + head > end:
@@ -132,11 +125,11 @@ def parse(codec: Any, buffer: Buffer, pos: int, end: int) -> Record:
         (rows <= 0 or cols <= 0) and not 0 <= min(rows, cols) <= max(rows, cols) <= MAX_EMPTY_EXTENT
     ):
         raise Damage(f"has a damaged {codec.name} header (it gives {rows} rows and {cols} columns)")
-    return _new(Record, (codec, nbytes, rows, cols))
+    return _new(Layout, (codec, nbytes, rows, cols))
 
 
 @functools.lru_cache(maxsize=4096)
-def _plain_header(shape: tuple[int, ...], itemsize: int) -> tuple[Record, bytes]:
+def _plain_header(shape: tuple[int, ...], itemsize: int) -> tuple[Layout, bytes]:
     token = (b"D" if itemsize == 8 else b"F") + (b"M " if len(shape) == 2 else b"V ")
     # Kaldi built with assertions aborts on 0 x C and R x 0.
     shape = shape if all(shape) else (0,) * len(shape)
@@ -144,7 +137,7 @@ def _plain_header(shape: tuple[int, ...], itemsize: int) -> tuple[Record, bytes]
     return parse(MARKED[token], header, 0, len(header)), header
 
 
-def encode_plain(values: np.ndarray) -> tuple[Record, list[Any]]:
+def encode_plain(values: np.ndarray) -> tuple[Layout, list[Any]]:
     """A float32 or float64 matrix or vector: its record, and the pieces of its bytes."""
     record, header = _plain_header(values.shape, values.itemsize)
     return record, [header, np.ascontiguousarray(values, record.codec.dtype)]
@@ -166,10 +159,9 @@ def method_of(method: int, rows: int) -> tuple[bytes, tuple[float, float] | None
     return METHODS[3 if method == 1 and rows <= 8 else method]
 
 
-def encode_compressed(values: np.ndarray, method: int) -> tuple[Record, list[Any]]:
+def encode_compressed(values: np.ndarray, method: int) -> tuple[Layout, list[Any]]:
     """A matrix under one of Kaldi's seven methods, with the bytes that Kaldi would write."""
-    from . import encode_kernels
-
+    encode_kernels = kernels.load("encode")
     with np.errstate(over="ignore"):
         values = np.require(values, _FLOAT32, ["C", "A"])
     if not values.size:
@@ -184,4 +176,4 @@ def encode_compressed(values: np.ndarray, method: int) -> tuple[Record, list[Any
     payload = np.empty(codec.size(rows, cols) - codec.head, np.uint8)
     encode_kernels.encode(codec.form, values, low, span, payload)
     header = MARKER + token.ljust(codec.head - 18) + _COMPRESSED_HEADER.pack(low, span, rows, cols)
-    return Record(codec, codec.head + payload.size, rows, cols), [header, payload]
+    return Layout(codec, codec.head + payload.size, rows, cols), [header, payload]

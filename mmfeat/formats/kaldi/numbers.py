@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damage
-from ...jit import BYTES, dual
+from ...kernels.jit import BYTES, dual
 
 REAL = rb"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:inf(?:inity)?|nan|1\.\#(?:INF|QNAN|IND)0*))"
 _REAL = re.compile(REAL)
@@ -20,7 +20,7 @@ _END = b"\n"
 _POSITIVE = (1 << 62) - 1
 
 
-@dual(f"UniTuple(int64, 2)({BYTES}, int64, int64, int64, boolean, float64[::1])", limit=1_000_000)
+@dual(f"UniTuple(int64, 2)({BYTES}, int64, int64, int64, boolean, float64[::1])", interpret_below=64)
 def _read_numbers(data: Any, at: int, done: int, cols: int, whole: bool, out: Any) -> tuple[int, int]:
     """Read numbers into `out[done:]`; each line that has any must have `cols`.
 
@@ -107,9 +107,8 @@ def read_numbers(text: bytes, rows: int, cols: int, dtype: np.dtype, first_row: 
     whole = dtype.kind == "i"
     out, data = np.empty(rows * cols), np.frombuffer(text + _END, np.uint8)
     at = done = 0
-    work = len(text)
     while cols:
-        at, done = _read_numbers(work, data, at, done, cols, whole, out)
+        at, done = _read_numbers(len(text), data, at, done, cols, whole, out)
         if at == _FINISHED:
             break
         if at == _WRONG_COUNT:
@@ -121,7 +120,7 @@ def read_numbers(text: bytes, rows: int, cols: int, dtype: np.dtype, first_row: 
             expected = "an integer" if whole else "a number"
             raise Damage(f"has {word[:40]!r} in row {first_row + done // cols}, which is not {expected}")
         out[done] = float(word) if whole else _careful_real(word)
-        at, done, work = at + len(word), done + 1, 0
+        at, done = at + len(word), done + 1
     if whole and len(out) and not -(2**31) <= out.min() <= out.max() < 2**31:
         raise Damage("has an integer that does not fit in 32 bits; format='token' reads it as text")
     return out.astype(dtype)

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damage, Truncated, UsageError
-from ...sources.base import Buffer, Source
+from ...storage.source import Buffer, Source
 from .. import npy
 from ..casting import exactly, numeric
-from ..codec import Codec, Record, need
+from ..codec import Codec, Layout, need
 from . import audio, cells, examples, matrix, sparse_matrix, text
 from .cells import Readings
 
@@ -43,7 +43,7 @@ WORD_KINDS = ("token", "tokens")
 
 def _marked(
     buffer: Buffer, pos: int, end: int, final: bool, kind: str | None, alone: bool
-) -> Record | Readings:
+) -> Layout | Readings:
     """Any record that starts with the binary marker, other than a matrix or vector."""
     need(pos, 3, end)
     first = buffer[pos + 2]
@@ -53,7 +53,7 @@ def _marked(
             if not final:
                 raise Truncated
             if count > 0 and end - pos == 7 + 4 * count:
-                return Record(cells.PACKED_INTS, end - pos, count)
+                return Layout(cells.PACKED_INTS, end - pos, count)
         return cells.parse(buffer, pos, end, final)
     start = buffer[pos + 2 : min(end, pos + 34)]
     if start.startswith((b"SV ", b"SM ")):
@@ -67,7 +67,7 @@ def _marked(
     # At the end of a file, F is a whole bool but also a cut FM. Only earlier bools make it the former.
     cut = start in (b"F", b"FM", b"FV") and kind != "bool"
     if first in b"TF" and not cut and not start.startswith(b"FP "):
-        return Record(cells.BOOL, 3)
+        return Layout(cells.BOOL, 3)
     if any(token.startswith(start) for token in (*matrix.MARKED, *examples.OPENINGS, b"SV ", b"SM ")):
         raise Truncated
     for token, what in _REFUSED.items():
@@ -76,7 +76,7 @@ def _marked(
     raise Damage(f"is of an unknown kind: after the binary marker comes {start[:8]!r}")
 
 
-def _unmarked(which: int, buffer: Buffer, pos: int, end: int, final: bool, alone: bool) -> Record:
+def _unmarked(which: int, buffer: Buffer, pos: int, end: int, final: bool, alone: bool) -> Layout:
     if which == 1:
         return audio.parse_wave(buffer, pos, end, final, alone=alone)
     if which in (2, 3):
@@ -108,7 +108,7 @@ def _unmarked(which: int, buffer: Buffer, pos: int, end: int, final: bool, alone
 
 def parse(
     buffer: Buffer, pos: int, end: int, final: bool, kind: str | None, alone: bool
-) -> Record | Readings:
+) -> Layout | Readings:
     """Describe the record at `pos`, without reading values that its header accounts for.
 
     Unless `final`, more bytes may follow `end`. A record that is `alone` has a file to itself.
@@ -137,7 +137,7 @@ def parse(
 
 def parse_at(source: Source, offset: int, kind: str | None, *, alone: bool = False, keep: int = 0) -> Any:
     """`parse`, fetching as many bytes as it needs. The `keep` bytes before `offset` stay in the window."""
-    wanted = source.glance
+    wanted = source.first_read
     while True:
         buffer, base = source.ahead(offset - keep, keep + wanted)
         end = len(buffer)
@@ -157,25 +157,25 @@ def is_native(codec: Codec) -> bool:
     return not foreign and codec is not cells.PACKED_INTS
 
 
-def _tagged(tag: bytes, pieces: list[Any], nbytes: int) -> tuple[Record, list[Any]]:
+def _tagged(tag: bytes, pieces: list[Any], nbytes: int) -> tuple[Layout, list[Any]]:
     length = nbytes.to_bytes(max(1, (nbytes.bit_length() + 7) // 8), "little")
     first = tag + bytes([len(length)]) + length + pieces[0]
     return _unmarked(2 if tag == b"NPY" else 3, first, 0, len(first), True, False), [first, *pieces[1:]]
 
 
-def encode_npy(value: Any) -> tuple[Record, list[Any]]:
+def encode_npy(value: Any) -> tuple[Layout, list[Any]]:
     record, pieces = npy.encode(value, {})
     return _tagged(b"NPY", pieces, record.nbytes)
 
 
-def encode_audio(value: Any, rate: int, **options: Any) -> tuple[Record, list[Any]]:
+def encode_audio(value: Any, rate: int, **options: Any) -> tuple[Layout, list[Any]]:
     file = audio.encode_file(value, rate, **options)
     return _tagged(b"AUDIO", [file], len(file))
 
 
 def encode(
     value: Any, meta: dict[str, Any], *, compress: int | None = None, as_text: bool = False
-) -> tuple[Record, list[Any]]:
+) -> tuple[Layout, list[Any]]:
     """A wave if `meta` has a rate, else a matrix, a vector or an int vector, by rank and dtype."""
     if type(value) is np.ndarray and value.dtype is _FLOAT32 and not (meta or compress or as_text):
         if 0 < value.ndim < 3 and value.size < 1 << 31:

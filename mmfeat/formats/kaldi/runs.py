@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import Damage
-from ...sources.base import Buffer
-from ..codec import Codec, Record
+from ...storage.source import Buffer
+from ..codec import Codec, Layout
 from ..listing import KEY, ROW, Listing
 from ..strings import Strings, windows
 from . import matrix, text
@@ -42,14 +42,14 @@ class Run(NamedTuple):
     buffer: Buffer
     start: int
     key_sizes: np.ndarray
-    records: Record | list[Record]
+    records: Layout | list[Layout]
     """One for all, or one each."""
     sizes: np.ndarray | None = None
     """The size of each, if the one record does not give it."""
 
     def columns(self) -> tuple[Codec, Any, Any, Any]:
         """The codec, and the size, rows and columns as numbers or sequences."""
-        if isinstance(self.records, Record):
+        if isinstance(self.records, Layout):
             codec, nbytes, rows, cols = self.records
             return codec, nbytes if self.sizes is None else self.sizes, rows, cols
         codecs, *others = zip(*self.records, strict=True)
@@ -69,7 +69,7 @@ def _sizes(keys: list[bytes]) -> np.ndarray:
     return np.fromiter(map(len, keys), np.int64, len(keys))
 
 
-def _of_lines(buffer: Buffer, start: int, stop: int, last: Record) -> Run:
+def _of_lines(buffer: Buffer, start: int, stop: int, last: Layout) -> Run:
     line = _KEY + _LINES[last.codec]
     other = re.compile(rb"\n(?!%s)" % line).search(buffer, start, stop)
     end = other.end() if other and re.compile(line).match(buffer, start, stop) else start
@@ -86,7 +86,7 @@ def _free_bytes(codec: Codec) -> slice:
     return slice(codec.head - 16, codec.head - 8) if isinstance(codec, matrix.Compressed) else slice(0, 0)
 
 
-def _evenly_spaced(buffer: Buffer, start: int, stop: int, record: Record, header: bytes) -> Run:
+def _evenly_spaced(buffer: Buffer, start: int, stop: int, record: Layout, header: bytes) -> Run:
     """The records of one shape whose keys are as long as the first's, and ASCII. NumPy checks them together."""
     size = buffer.find(b" ", start, min(stop, start + 256)) - start
     pitch, free = size + 1 + record.nbytes, _free_bytes(record.codec)
@@ -105,7 +105,7 @@ def _evenly_spaced(buffer: Buffer, start: int, stop: int, record: Record, header
     return Run(buffer, start, np.full(count, size), record)
 
 
-def _of_one_shape(buffer: Buffer, start: int, stop: int, record: Record, header: bytes) -> Run:
+def _of_one_shape(buffer: Buffer, start: int, stop: int, record: Layout, header: bytes) -> Run:
     even = _evenly_spaced(buffer, start, stop, record, header)
     if len(even.key_sizes) >= 64:
         return even
@@ -125,7 +125,7 @@ def front_pattern(codec: Codec) -> re.Pattern[bytes]:
     return re.compile(_KEY + token + sizes, re.DOTALL)
 
 
-def _of_any_shape(buffer: Buffer, start: int, limit: int, codec: Codec, shapes: dict[bytes, Record]) -> Run:
+def _of_any_shape(buffer: Buffer, start: int, limit: int, codec: Codec, shapes: dict[bytes, Layout]) -> Run:
     keys, records = [], []
     match, head, pos, end = front_pattern(codec).match, codec.head, start, len(buffer)
     for _ in range(limit):
@@ -148,10 +148,10 @@ def _of_any_shape(buffer: Buffer, start: int, limit: int, codec: Codec, shapes: 
 
 class Runner:
     def __init__(self) -> None:
-        self._shapes: dict[Codec, dict[bytes, Record]] = {}
-        self._model: tuple[Record, bytes] | None = None
+        self._shapes: dict[Codec, dict[bytes, Layout]] = {}
+        self._model: tuple[Layout, bytes] | None = None
 
-    def run(self, buffer: Buffer, start: int, last: Record) -> Run:
+    def run(self, buffer: Buffer, start: int, last: Layout) -> Run:
         """The records from `start` that have the codec of the `last` one before it."""
         codec = last.codec
         if codec in _LINES:
@@ -177,12 +177,16 @@ class Runner:
 def list_run(run: Run, base: int, listing: Listing) -> int:
     """Add a run, whose buffer starts at the offset `base`, to the listing. Gives the offset after it."""
     codec, nbytes, heights, widths = run.columns()
-    starts, leads = run.key_starts(nbytes), run.key_sizes + 1
+    starts, key_distances = run.key_starts(nbytes), run.key_sizes + 1
     rows = np.zeros(len(starts), ROW)
-    rows["offset"], rows["nbytes"] = base + starts + leads, nbytes
+    rows["offset"], rows["nbytes"] = base + starts + key_distances, nbytes
     rows["rows"], rows["cols"] = heights, widths
-    rows["codec"], rows["lead"], rows["key_nbytes"] = listing.number(codec), leads, run.key_sizes
-    rows["check"] = Strings(run.buffer, starts, leads + codec.head).checksums()
+    rows["codec"], rows["key_distance"], rows["key_nbytes"] = (
+        listing.number(codec),
+        key_distances,
+        run.key_sizes,
+    )
+    rows["header_crc"] = Strings(run.buffer, starts, key_distances + codec.head).checksums()
     keys = Strings(run.buffer, starts, run.key_sizes)
     listing.add_run(rows, keys.packed(), keys.checksums())
     return int(rows["offset"][-1] + rows["nbytes"][-1])

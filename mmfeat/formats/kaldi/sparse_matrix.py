@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damage, Truncated
-from ...jit import BYTES, dual
-from ...sources.base import Buffer
-from ..codec import Codec, Record, need
+from ...kernels.jit import BYTES, dual
+from ...storage.source import Buffer
+from ..codec import Codec, Layout, need
 from ..sparse import Sparse
 from .cells import INT
 
@@ -23,7 +23,7 @@ _NOWHERE = np.empty(0, np.int64)
 _CUT, _DAMAGED = -1, -2
 
 
-@dual(f"UniTuple(int64, 3)({BYTES}, int64, int64, int64, int64[::1], int64[::1])", limit=150_000)
+@dual(f"UniTuple(int64, 3)({BYTES}, int64, int64, int64, int64[::1], int64[::1])", interpret_below=8)
 def _walk(data: Any, at: int, end: int, rows: int, indptr: Any, places: Any) -> tuple[int, int, int]:
     """Step over `rows` vectors: their end, width and item count. Fills the arrays unless they are empty."""
     width = total = 0
@@ -81,14 +81,14 @@ class SparseRows(Codec, family="sparse"):
         return Sparse(indptr, indices, values, self.shape(rows, cols)).rows(start, stop)
 
 
-def parse(buffer: Buffer, pos: int, end: int, marker: int) -> Record:
+def parse(buffer: Buffer, pos: int, end: int, marker: int) -> Layout:
     """Read the SV or SM record at `pos`, whose token follows `marker` bytes."""
     if buffer[pos + marker + 1] == ord("V"):
         stop, width, _ = _checked_walk(buffer, pos + marker, end, 1, _NOWHERE, _NOWHERE)
-        return Record(SparseRows.of("SV", "<f4", marker, 1), stop - pos, width)
+        return Layout(SparseRows.of("SV", "<f4", marker, 1), stop - pos, width)
     need(pos, marker + 8, end)
     tag, rows = INT.unpack_from(buffer, pos + marker + 3)
     if tag != 4 or rows < 0:
         raise Damage(f"has a damaged SM header (it gives {rows} rows)")
     stop, width, _ = _checked_walk(buffer, pos + marker + 8, end, rows, _NOWHERE, _NOWHERE)
-    return Record(SparseRows.of("SM", "<f4", marker + 8, 2), stop - pos, rows, width)
+    return Layout(SparseRows.of("SM", "<f4", marker + 8, 2), stop - pos, rows, width)

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damage, Truncated
-from ...sources.base import Buffer
-from ..codec import Codec, Record
+from ...storage.source import Buffer
+from ..codec import Codec, Layout
 from ..listing import decode_key
 from ..sparse import Sparse
 from .cells import Readings, split_lists
@@ -140,9 +140,9 @@ _LISTS = TextLists.of("text-lists", "O", 0, 1)
 _POSTERIOR = TextSparse.of("text-posterior", "<f4", 0, 2)
 
 
-def _sparse_record(line: bytes, name: str, nbytes: int) -> Record:
+def _sparse_record(line: bytes, name: str, nbytes: int) -> Layout:
     shape = _read_sparse(line).shape
-    return Record(TextSparse.of(name, "<f4", 0, len(shape)), nbytes, *shape)
+    return Layout(TextSparse.of(name, "<f4", 0, len(shape)), nbytes, *shape)
 
 
 def _check_returns(text: bytes) -> None:
@@ -165,7 +165,7 @@ def _line_stop(buffer: Buffer, pos: int, end: int, final: bool) -> int:
 
 def _bracketed(
     buffer: Buffer, pos: int, body_start: int, end: int, final: bool, kind: str | None
-) -> Record | Readings:
+) -> Layout | Readings:
     close = buffer.find(b"]", body_start, end)
     if buffer.find(b"[", body_start, end if close < 0 else close) >= 0:
         raise Damage("lacks its closing ']'")
@@ -179,7 +179,7 @@ def _bracketed(
     nbytes = (line_end.end() if line_end else close + 1) - pos
     rows = _rows_of(body)
     cols = len(rows[0].split()) if rows else 0
-    as_matrix = Record(MATRIX, nbytes, len(rows), cols)
+    as_matrix = Layout(MATRIX, nbytes, len(rows), cols)
     if b"\n" in body or b";" in body:
         return as_matrix
     if not line_end and _GROUP.match(buffer, close + 1, end):
@@ -187,14 +187,14 @@ def _bracketed(
         return _sparse_record(buffer[pos:stop], "text-posterior", stop - pos)
     if not line_end and not final and buffer.find(b"\n", close, end) < 0:
         raise Truncated
-    readings = {"vector": Record(VECTOR, nbytes, cols)}
+    readings = {"vector": Layout(VECTOR, nbytes, cols)}
     if not cols or kind == "matrix":
         readings["matrix"] = as_matrix
     if _all_ints(body):
-        readings["ints"] = Record(INTS, nbytes, cols)
+        readings["ints"] = Layout(INTS, nbytes, cols)
     ids = body.split()[::2]
     if cols % 2 == 0 and all(map(bytes.isdigit, ids)) and max(map(len, ids), default=0) < 10:
-        readings["posterior"] = Record(_POSTERIOR, nbytes, 1, max(map(int, ids), default=-1) + 1)
+        readings["posterior"] = Layout(_POSTERIOR, nbytes, 1, max(map(int, ids), default=-1) + 1)
     return readings
 
 
@@ -206,22 +206,22 @@ def _bare(line: bytes, nbytes: int) -> Readings:
     readings: Readings = {}
     if reals and b";" not in line:
         if count == 1:
-            readings |= {"int": Record(INT, nbytes)} if ints else {}
-            readings["real"] = Record(REAL_SCALAR, nbytes)
-        readings |= {"ints": Record(INTS, nbytes, count)} if ints else {}
-        readings["vector"] = Record(VECTOR, nbytes, count)
+            readings |= {"int": Layout(INT, nbytes)} if ints else {}
+            readings["real"] = Layout(REAL_SCALAR, nbytes)
+        readings |= {"ints": Layout(INTS, nbytes, count)} if ints else {}
+        readings["vector"] = Layout(VECTOR, nbytes, count)
     if reals:
         groups = line.split(b";")
         if not line.strip() or all(len(group.split()) == 2 for group in groups):
-            readings |= {"pairs": Record(_PAIRS, nbytes, count // 2, 2)} if ints else {}
-            readings["real-pairs"] = Record(_REAL_PAIRS, nbytes, count // 2, 2)
+            readings |= {"pairs": Layout(_PAIRS, nbytes, count // 2, 2)} if ints else {}
+            readings["real-pairs"] = Layout(_REAL_PAIRS, nbytes, count // 2, 2)
         if ints and not groups[-1].strip():
-            readings["lists"] = Record(_LISTS, nbytes, len(groups) - 1)
+            readings["lists"] = Layout(_LISTS, nbytes, len(groups) - 1)
     if not line.strip():
-        readings["posterior"] = Record(_POSTERIOR, nbytes, 0, 0)
+        readings["posterior"] = Layout(_POSTERIOR, nbytes, 0, 0)
     if words in ([b"T"], [b"F"]):
-        readings["bool"] = Record(_BOOL, nbytes)
-    readings["token"] = Record(TOKEN, nbytes)
+        readings["bool"] = Layout(_BOOL, nbytes)
+    readings["token"] = Layout(TOKEN, nbytes)
     return readings
 
 
@@ -229,10 +229,10 @@ def parse_words(buffer: Buffer, pos: int, end: int, final: bool) -> Readings:
     """The line at `pos` as words, whatever it looks like."""
     nbytes = _line_stop(buffer, pos, end, final) - pos
     count = len(buffer[pos : pos + nbytes].split())
-    return {"token": Record(TOKEN, nbytes), "tokens": Record(_TOKENS, nbytes, count)}
+    return {"token": Layout(TOKEN, nbytes), "tokens": Layout(_TOKENS, nbytes, count)}
 
 
-def parse(buffer: Buffer, pos: int, end: int, final: bool, kind: str | None) -> Record | Readings:
+def parse(buffer: Buffer, pos: int, end: int, final: bool, kind: str | None) -> Layout | Readings:
     """Read the text record at `pos`. Unless `final`, more bytes may follow `end`."""
     # A bracket that opens a word, as in a transcript's [noise], opens no array.
     opening = _OPEN.match(buffer, pos, end)
@@ -259,7 +259,7 @@ def whole_numbers(record: bytes) -> np.ndarray | None:
     return _flat(body, _INT32) if body and _all_ints(body) else None
 
 
-def encode(values: np.ndarray) -> tuple[Record, list[Any]]:
+def encode(values: np.ndarray) -> tuple[Layout, list[Any]]:
     """A matrix, vector or int vector as Kaldi prints it, but with the digits that keep every bit."""
     pattern = b"%d " if values.dtype.kind == "i" else b"%.9g " if values.itemsize == 4 else b"%.17g "
     row = pattern * values.shape[-1]
@@ -273,4 +273,4 @@ def encode(values: np.ndarray) -> tuple[Record, list[Any]]:
         codec, layout = MATRIX, b" [" + (b"\n  " + row) * len(values) + b"]\n"
     # kaldiio takes a record for integers unless its first number has a point.
     text = layout.replace(b"%.", b"%#.", 1) % tuple(values.ravel().tolist())
-    return Record(codec, len(text), *(values.shape if values.size else (0,) * values.ndim)), [text]
+    return Layout(codec, len(text), *(values.shape if values.size else (0,) * values.ndim)), [text]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .base import PAGE, Buffer
+from .source import PAGE, Buffer
 
 # Linux allows a process about 65,000 maps, and malloc needs its share of them.
 MAX_LIVE_MAPS = 40_000

@@ -11,8 +11,8 @@ import numpy as np
 from numba import carray, njit
 from numpy import float32, float64, int32, uint8, uint16
 
-from ...jit import BYTES, INTS, compiled
-from ...simd import (
+from .jit import BYTES, INTS, compiled
+from .vectors import (
     CACHE_LINE,
     LANES,
     convert,

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..errors import FormatError
-from .base import Cursor, Source
-from .files import PreadSource
+from .local import PreadSource
+from .source import Cursor, Source
 
 MAGIC = b"\x1f\x8b\x08"
 CACHE_BYTES = 256 << 20

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import FileError
-from ..formats.codec import Codec, Record
+from ..formats.codec import Codec, Layout
 from ..formats.kaldi import runs
 from ..formats.listing import Listing
 from .partial import PartialFile
@@ -25,9 +25,9 @@ class Gatherer:
         self._codec: Codec | None = None
         self._left = self._start = self._end = self._pid = 0
         self._due = 0.0
-        self._held: list[tuple[bytes, int, Record]] = []
+        self._held: list[tuple[bytes, int, Layout]] = []
 
-    def hold(self, key: bytes, record: Record, pieces: list[Any]) -> int | None:
+    def hold(self, key: bytes, record: Layout, pieces: list[Any]) -> int | None:
         """Take an archive's record and give its offset; or flush, and leave it to the caller."""
         codec, nbytes, now = record[0], record[1], monotonic()
         if codec is not self._codec or nbytes >= runs.SMALL or now > self._due:

@@ -36,9 +36,10 @@ class Source:
     path: str
     size: int
     mapped = False
+    is_pipe = False
     due = 0.0
     """Until this time on the monotonic clock, a mapped source's `map` may be used without `window`."""
-    glance = PAGE
+    first_read = PAGE
     """How many bytes a parser should ask for before it knows how many it needs."""
     damage: str | None = None
     """Why the bytes end early, if they do."""

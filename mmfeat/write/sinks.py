@@ -14,7 +14,7 @@ from .. import formats
 from ..atomic import replacing
 from ..errors import FormatError, TruncatedError, UsageError
 from ..formats import npz
-from ..formats.codec import Record
+from ..formats.codec import Layout
 from ..formats.kaldi.archive import BOM
 from ..formats.listing import KEY, MAX_KEY, Hints, Listing, decode_key, encode_key
 from ..indexing.catalog import Index, save_scans
@@ -22,9 +22,9 @@ from ..indexing.inputs import find_inputs, one_file
 from ..indexing.scanning import Scan
 from ..indexing.table import DATA
 from ..options import Options
-from ..sources.base import Buffered
-from ..sources.files import open_source
-from ..sources.version import identify
+from ..storage.local import open_source
+from ..storage.source import Buffered
+from ..storage.version import identify
 from .copying import StoredRun
 from .gathering import Gatherer
 from .partial import PartialFile, PartialFolder
@@ -103,7 +103,7 @@ class FileSink:
             )
         return archive_key(key)
 
-    def put(self, key: bytes, record: Record, pieces: list[Any]) -> int:
+    def put(self, key: bytes, record: Layout, pieces: list[Any]) -> int:
         """Write a record, and give its offset."""
         front = b""
         if self._format == "ark":
@@ -122,7 +122,7 @@ class FileSink:
         """Write records that have their keys before them, and give their offsets."""
         self._gatherer.flush()
         rows = run.entries
-        rows["offset"] = self.partial.size + np.cumsum(rows["nbytes"] + rows["lead"]) - rows["nbytes"]
+        rows["offset"] = self.partial.size + np.cumsum(rows["nbytes"] + rows["key_distance"]) - rows["nbytes"]
         rows["file"], rows["codec"] = 0, self.listing.number(run.codec)
         self.partial.append([run.data], len(run.data))
         self.listing.add_run(rows, run.keys, run.hashes)
@@ -199,7 +199,7 @@ class FolderSink:
             )
         return name
 
-    def put(self, key: bytes, record: Record, pieces: list[Any]) -> int:
+    def put(self, key: bytes, record: Layout, pieces: list[Any]) -> int:
         with replacing(os.path.join(self.partial.path, os.fsdecode(key) + self._suffix)) as file:
             file.writelines(pieces)
         return 0

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from ..atomic import replacing
 from ..errors import DuplicateKeyError, Error, UsageError, file_error
-from ..formats.codec import Record
+from ..formats.codec import Layout
 from ..formats.kaldi import matrix
 from ..formats.listing import decode_key, encode_key
 from ..formats.lists import location_of
@@ -23,7 +23,7 @@ from .destinations import WRITABLE, check_scp, destination
 from .sinks import FileSink, FolderSink
 from .written import Written
 
-Encoder = Callable[[Any, dict[str, Any]], tuple[Record, list[Any]]]
+Encoder = Callable[[Any, dict[str, Any]], tuple[Layout, list[Any]]]
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
@@ -164,7 +164,7 @@ class Writer:
             raise UsageError(f"{self.path}: {key!r} {error}") from None
         self.write_encoded(key, record, pieces)
 
-    def write_encoded(self, key: str, record: Record, pieces: list[Any]) -> None:
+    def write_encoded(self, key: str, record: Layout, pieces: list[Any]) -> None:
         with self._lock:
             if (sink := self._sink) is None:
                 raise UsageError(f"{self.path}: the writer is closed")

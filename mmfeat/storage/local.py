@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import file_error, warn
 from . import maps
-from .base import PAGE, Source, Spans, Window, ranges_of
+from .source import PAGE, Source, Spans, Window, ranges_of
 from .version import Version, changed, confirm, identify, open_file, stamp_of
 
 # Touching a map of a truncated file kills the process, so a read stats the file first. Only a loop that

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from ..errors import CommandError, FormatError, file_error
-from .base import MemorySource, Source, Spans, Window
+from .source import MemorySource, Source, Spans, Window
 
 UNKNOWN_SIZE = 1 << 62
 # A damaged size in a header must not make us buffer the rest of a terabyte.
@@ -24,7 +24,8 @@ _NEXT_HEADER = 256
 class PipeSource(Source):
     """Forgets everything before the latest window. Its size is known once the end has been seen."""
 
-    glance = 1
+    is_pipe = True
+    first_read = 1
 
     def __init__(self, path: str, file: Any) -> None:
         self.path = path

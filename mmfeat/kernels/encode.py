@@ -8,8 +8,8 @@ import numpy as np
 from numba import njit
 from numpy import float32, float64, int16, int32, uint8, uint16
 
-from ...jit import compiled
-from ...simd import LANES, load_across, store
+from .jit import compiled
+from .vectors import LANES, load_across, store
 
 _MATRIX = "Array(float32, 2, 'C', readonly=True)"
 _QUANTILE_STEP = float32(1 / 65535)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import UsageError
-from ..formats.codec import Codec, Record
+from ..formats.codec import Codec, Layout
 from ..formats.kaldi import matrix, records, runs
 from ..formats.listing import decode_key
 from ..formats.strings import Strings
@@ -41,11 +41,11 @@ def keeps_encoding(place: Any, compress: int | None, text: bool) -> bool:
     return fixed is None and token.strip().decode() == codec.name
 
 
-def stored_bytes(place: Place) -> tuple[Record, list[Any]]:
+def stored_bytes(place: Place) -> tuple[Layout, list[Any]]:
     data = place.stored()
     if not place.codec.head and not data.endswith(b"\n"):
         data += b"\n"
-    return Record(place.codec, len(data), place.rows, place.cols), [data]
+    return Layout(place.codec, len(data), place.rows, place.cols), [data]
 
 
 def array_of(place: Any, dtype: Any = None) -> np.ndarray:
@@ -55,7 +55,7 @@ def array_of(place: Any, dtype: Any = None) -> np.ndarray:
 
 def archive_record(
     place: Any, compress: int | None, text: bool, dtype: Any = None
-) -> tuple[Record, list[Any]]:
+) -> tuple[Layout, list[Any]]:
     if (dtype is None or place.dtype == dtype or place.dtype.kind != "f") and keeps_encoding(
         place, compress, text
     ):
@@ -87,7 +87,7 @@ def _stored_run(chunk: Contents) -> StoredRun | None:
     if (described := chunk.describe_if_small()) is None:
         return None
     table, _, entries, codecs = described
-    leads, codec = entries["lead"].astype(np.int64), codecs[entries["codec"][0]]
+    leads, codec = entries["key_distance"].astype(np.int64), codecs[entries["codec"][0]]
     alike = all((entries[field] == entries[field][0]).all() for field in ("file", "codec"))
     keyed = (leads == entries["key_nbytes"] + 1).all()
     small = entries["nbytes"].mean() < 4 * runs.SMALL
@@ -102,7 +102,7 @@ def _stored_run(chunk: Contents) -> StoredRun | None:
         return None
     places, keys = np.cumsum(sizes) - sizes, table.packed_keys(chunk.selection.rows)
     stored_keys = Strings(data, places, leads - 1)
-    sound = (Strings(data, places, leads + codec.head).checksums() == entries["check"]).all()
+    sound = (Strings(data, places, leads + codec.head).checksums() == entries["header_crc"]).all()
     if not sound or stored_keys.packed() != keys:
         return None
     return StoredRun(keys, stored_keys.checksums(), entries, codec, data)
@@ -110,7 +110,7 @@ def _stored_run(chunk: Contents) -> StoredRun | None:
 
 def archive_records(
     contents: Contents, compress: int | None, text: bool, dtype: Any = None
-) -> Iterator[StoredRun | tuple[str, Record, list[Any]]]:
+) -> Iterator[StoredRun | tuple[str, Layout, list[Any]]]:
     """Every record for an archive: its key and `archive_record`, or many small ones together."""
     unchanged = compress is None and not text and dtype is None and contents.normalizer is None
     for chunk in contents.chunks():
