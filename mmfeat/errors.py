@@ -1,10 +1,25 @@
-"""The exceptions and the warning that mmfeat raises."""
+"""The exceptions and the warning that mmfeat raises, and their messages.
+
+A message names an option with `option` and any other remedy with `either`, so that Python's users and the
+command line's each read their own wording::
+
+    raise UsageError(f"{path}: it exists already; pass {option('overwrite', True)} to replace it")
+
+Both put marks into the text. Marked text is an ordinary string, to join, pickle or store. To quote an error
+inside another message, or to keep it as a note, use `marked(error)`: `str(error)` has lost the marks.
+"""
 
 from __future__ import annotations
 
 import importlib
+import shlex
 import warnings
 from types import ModuleType
+from typing import Self
+
+# No path, key or line of text holds a NUL, so users' text is never taken for a mark.
+_MARK = "\0\x1f"
+_FLAGS = {"keys": "key-by"}
 
 
 def printable(text: str) -> str:
@@ -14,11 +29,54 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def either(python: str, command_line: str) -> str:
+    """A part of a message that has one wording in Python and another on the command line."""
+    return f"{_MARK}{python}{_MARK}{command_line}{_MARK}"
+
+
+def option(name: str, value: object = ...) -> str:
+    """An option as a part of a message: ``root=`` or ``--root``, ``salvage=True`` or ``--salvage``."""
+    flag = "--" + _FLAGS.get(name, name).replace("_", "-")
+    if value is ...:
+        return either(f"{name}=", flag)
+    return either(f"{name}={value!r}", flag if value is True else f"{flag} {shlex.quote(str(value))}")
+
+
+def _worded(text: str, *, for_command_line: bool) -> str:
+    parts = text.split(_MARK)
+    del parts[1 if for_command_line else 2 :: 3]
+    return printable("".join(parts))
+
+
+class Message(str):
+    """Marked text as one printable line in Python's wording. It keeps the marked text beside it."""
+
+    marked: str
+
+    def __new__(cls, text: object) -> Self:
+        source = marked(text)
+        message = super().__new__(cls, _worded(source, for_command_line=False))
+        message.marked = source
+        return message
+
+    def for_command_line(self) -> str:
+        return _worded(self.marked, for_command_line=True)
+
+
+def marked(subject: object) -> str:
+    """The text of an error, a warning or a `Message`, with its marks."""
+    text = subject.args[0] if isinstance(subject, Error | MmfeatWarning) and subject.args else subject
+    return text.marked if isinstance(text, Message) else str(text)
+
+
 class Error(Exception):
     """The base of every error that mmfeat raises. Its message is one printable line."""
 
+    def __init__(self, message: object = "") -> None:
+        super().__init__(Message(message))
+
     def __str__(self) -> str:
-        return printable(" ".join(map(str, self.args)))
+        return str(self.args[0])
 
 
 class FormatError(Error, ValueError):
@@ -83,7 +141,8 @@ class Truncated(Damage):
 
     def __init__(self, needed: int | None = None, remaining: int = 0) -> None:
         lack = "is unfinished" if needed is None else f"needs {needed} bytes, {remaining} remain"
-        super().__init__(f"{lack}; the file looks truncated (salvage=True keeps the records before it)")
+        remedy = f"{option('salvage', True)} keeps the records before it"
+        super().__init__(f"{lack}; the file looks truncated ({remedy})")
         self.needed = needed
 
 
@@ -96,7 +155,7 @@ def file_error(path: str, error: OSError, action: str = "read") -> FileError:
 
 
 def warn(message: str) -> None:
-    warnings.warn(printable(message), MmfeatWarning, stacklevel=2)
+    warnings.warn(MmfeatWarning(Message(message)), stacklevel=2)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -11,13 +11,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import Error, printable
+from ..errors import Error, Message
 from .arguments import parse_arguments
-from .common import with_flags
 
 
 def _say(level: str, message: object) -> None:
-    print(f"mmfeat: {level}: {with_flags(printable(str(message)))}", file=sys.stderr)
+    print(f"mmfeat: {level}: {Message(message).for_command_line()}", file=sys.stderr)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

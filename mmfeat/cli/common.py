@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -16,24 +15,6 @@ from ..reading import opening
 from ..reading.store import Store, contents_of
 
 _OPTIONS = ("format", "column", "root", "renamed", "index_dir", "salvage", "duplicates", "allow_pipes", "io")
-
-# The library's messages name Python's options; here they are flags.
-_OPTION = re.compile(
-    r"(?<=[ (])(salvage|renamed|allow_pipes|overwrite|duplicates|format|keys|root|raw|column|scp|compress|text|"
-    r"suffix|by|split)=(True|'[^']*'|\(dtype, width\))?"
-)
-
-
-def _as_flag(found: re.Match[str]) -> str:
-    name, value = {"keys": "key-by"}.get(found[1], found[1]), found[2] or ""
-    value = {"True": "", "(dtype, width)": "DTYPE,WIDTH"}.get(value, value)
-    return f"--{name.replace('_', '-')} {value}".rstrip()
-
-
-def with_flags(message: str) -> str:
-    return re.sub(
-        r"(use|read it with) mmfeat.stream", "save it to a file first", _OPTION.sub(_as_flag, message)
-    )
 
 
 def open_options(args: Namespace, column: str | None = None) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import mmfeat
 
 from .. import parallel
 from ..atomic import replacing
-from ..errors import UsageError, printable
+from ..errors import Message, UsageError, printable
 from ..formats.kaldi import records
 from ..formats.lists import NoSuchColumn
 from ..reading.store import Store, contents_of
@@ -26,7 +26,6 @@ from .common import (
     open_options,
     open_store,
     open_table,
-    with_flags,
     workers,
     write_lines,
 )
@@ -198,7 +197,7 @@ def verify(args: Namespace) -> int:
     with workers(args) as executor:
         columns = _columns(args) if _is_list(args) else [args.column]
         problems = [
-            problem._replace(message=with_flags(problem.message))
+            problem._replace(message=Message(problem.message).for_command_line())
             for column in columns
             for problem in mmfeat.verify(args.files, executor=executor, **open_options(args, column))
         ]

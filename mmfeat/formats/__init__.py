@@ -99,5 +99,5 @@ def recognise(source: Source, hints: Hints) -> str:
         return name
     raise FormatError(
         f"{source.path}: the format is unknown (the file starts {head[:12]!r}); it may be truncated, "
-        "or for headerless floats pass raw=(dtype, width)"
+        f"or for headerless floats pass {raw.OPTION}"
     )

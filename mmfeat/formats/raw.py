@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Damage, FormatError, UsageError
+from ..errors import Damage, FormatError, UsageError, either, option
 from ..storage.source import Source
 from .casting import exactly, numeric
 from .codec import Layout, array_record
 from .listing import Hints, Listing, single_record
 
+OPTION = either("raw=(dtype, width)", "--raw DTYPE,WIDTH")
 _HEADER = struct.Struct("<ii")
 
 
@@ -37,21 +38,21 @@ def _parse(head: bytes, size: int, raw: tuple[str, int] | None) -> Layout:
     headed = _headed(head, size) if sniff(head, size) else None
     if raw is None:
         if headed is None:
-            raise Damage("has no header that fits its size; for a headerless file pass raw=(dtype, width)")
+            raise Damage(f"has no header that fits its size; for a headerless file pass {OPTION}")
         return headed
     dtype, width = np.dtype(raw[0]), raw[1]
     # As floats, a header's two small integers would be subnormal, so the match is no accident.
     if headed is not None and dtype.kind == "f" and headed.rows:
         if (headed.codec.dtype, headed.cols) != (dtype, width):
             raise Damage(
-                f"has a header that says {headed.codec.dtype} of width {headed.cols}; leave raw= out"
+                f"has a header that says {headed.codec.dtype} of width {headed.cols}; leave {option('raw')} out"
             )
         return headed
     rows, rest = divmod(size, width * dtype.itemsize)
     if rest:
         raise Damage(
             f"has {size} bytes, which is no whole number of rows of {width} {dtype.name}; "
-            "raw= is wrong or the file is truncated"
+            f"{option('raw')} is wrong or the file is truncated"
         )
     return array_record("raw", dtype.str, 0, (rows, width))
 

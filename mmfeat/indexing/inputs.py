@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..errors import MissingFileError, UsageError, file_error
+from ..errors import MissingFileError, UsageError, either, file_error
 from ..options import Options, absolute
 from ..specifiers import split_specifier
 from ..storage.version import open_file
@@ -98,7 +98,8 @@ def _expand(text: str, options: Options) -> tuple[str, list[tuple[str, str | Non
     if not os.path.lexists(path):
         specifier = split_specifier(text)
         if specifier.is_stream:
-            raise UsageError(f"{text!r} can be read only once and in order; use mmfeat.stream")
+            remedy = either("use mmfeat.stream", "save it to a file first")
+            raise UsageError(f"{text!r} can be read only once and in order; {remedy}")
         if "p" in specifier.flags:
             raise UsageError(
                 f"{text!r}: the 'p' option is not supported; salvage=True keeps what precedes damage"

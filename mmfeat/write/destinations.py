@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .. import formats
-from ..errors import UsageError
+from ..errors import UsageError, option
 from ..formats import fec, filetensor, lists, npy, raw
 from ..formats.kaldi import archive, records
 from ..options import Path
@@ -85,7 +85,7 @@ def destination(
 def refuse_existing(paths: Iterable[str | None]) -> None:
     for path in paths:
         if path and os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
-            raise UsageError(f"{path}: it exists already; pass overwrite=True to replace it")
+            raise UsageError(f"{path}: it exists already; pass {option('overwrite', True)} to replace it")
 
 
 def _is_scp(path: str) -> bool:

@@ -10,7 +10,7 @@ import re
 import zlib
 from typing import Any
 
-from ...errors import Damage, FormatError, Truncated
+from ...errors import Damage, FormatError, Truncated, option
 from ...storage.source import Source
 from ..codec import Codec, Layout
 from ..listing import KEY, MAX_KEY, Hints, Listing, decode_key
@@ -190,7 +190,8 @@ def keyless_record(source: Source, kind: str | None, key: str) -> tuple[int, Lay
             raise Damage(f"is followed by more data at byte {offset + record.nbytes}, but has no key")
         if record.codec.name in ("int", "real") and not kind:
             raise Damage(
-                "is one bare number, as a cut vector would be; if it is whole, pass format='int' or 'real'"
+                "is one bare number, as a cut vector would be; if it is whole, "
+                f"pass {option('format', 'int')} or {option('format', 'real')}"
             )
     except Damage as damage:
         raise damage.at(source.path, offset, key) from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...errors import Damage
+from ...errors import Damage, option
 from ..codec import Layout
 from .cells import Readings
 
@@ -72,13 +72,14 @@ class Kinds:
         elif self.given:
             found = next(iter(readings))
             raise Damage(
-                f"reads as {found!r}, not as {self.given!r}; if it is not damaged, pass another format="
+                f"reads as {found!r}, not as {self.given!r}; if it is not damaged, pass another {option('format')}"
             )
         else:
             earlier = next(kind for kind in (*KINDS, "other") if kind in self.viable)
             raise Damage(
                 f"reads as {next(iter(readings))!r} where the records before it read as {earlier!r}; the "
-                "file is damaged or truncated here, or needs format= (format='token' reads lines as text)"
+                f"file is damaged or truncated here, or needs {option('format')} "
+                f"({option('format', 'token')} reads lines as text)"
             )
 
     def choose(self, readings: Readings) -> str:

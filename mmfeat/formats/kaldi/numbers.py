@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import Damage
+from ...errors import Damage, option
 from ...kernels.jit import BYTES, dual
 
 REAL = rb"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:inf(?:inity)?|nan|1\.\#(?:INF|QNAN|IND)0*))"
@@ -122,5 +122,7 @@ def read_numbers(text: bytes, rows: int, cols: int, dtype: np.dtype, first_row: 
         out[done] = float(word) if whole else _careful_real(word)
         at, done = at + len(word), done + 1
     if whole and len(out) and not -(2**31) <= out.min() <= out.max() < 2**31:
-        raise Damage("has an integer that does not fit in 32 bits; format='token' reads it as text")
+        raise Damage(
+            f"has an integer that does not fit in 32 bits; {option('format', 'token')} reads it as text"
+        )
     return out.astype(dtype)

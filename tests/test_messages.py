@@ -1,0 +1,37 @@
+"""A message names options in Python's words or as flags, and never changes the user's text."""
+
+import json
+import pickle
+import warnings
+
+import pytest
+
+import mmfeat
+from mmfeat.errors import Message, either, marked, option, warn
+
+TEXT = f"my text=1.ark: pass {option('allow_pipes', True)}, {option('keys')} or {option('root', 'a b')}"
+IN_PYTHON = "my text=1.ark: pass allow_pipes=True, keys= or root='a b'"
+AS_FLAGS = "my text=1.ark: pass --allow-pipes, --key-by or --root 'a b'"
+
+
+def warned(text):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        warn(text)
+    return caught[0].message
+
+
+@pytest.mark.parametrize(
+    "carry", [mmfeat.UsageError, mmfeat.MissingKeyError, mmfeat.MissingFileError, warned, Message]
+)
+def test_both_wordings_survive_pickling(carry):
+    carried = pickle.loads(pickle.dumps(carry(TEXT)))
+    assert str(carried) == IN_PYTHON
+    assert "\\x00" not in repr(carried)
+    assert Message(carried).for_command_line() == AS_FLAGS
+
+
+def test_an_error_can_be_stored_and_quoted():
+    note = json.loads(json.dumps(marked(mmfeat.FormatError(TEXT))))
+    outer = mmfeat.FormatError(f"{either('Python', 'shell')}: {note}")
+    assert str(outer) == f"Python: {IN_PYTHON}"
+    assert Message(outer).for_command_line() == f"shell: {AS_FLAGS}"
