@@ -109,12 +109,9 @@ def find_sidecar(inputs: Inputs, options: Options) -> tuple[Table | None, str]:
 
 def _save(inputs: Inputs, options: Options, header: dict[str, Any], sections: dict[str, Any]) -> Table:
     # Keys name speakers, so a sidecar is no more readable than its data.
-    mode = 0o666
-    for number in range(len(inputs.names)):
-        with contextlib.suppress(OSError):
-            mode &= os.stat(inputs.path(number)).st_mode | 0o600
+    data = [inputs.path(number) for number in range(len(inputs.names))]
     pieces = sidecars.serialise(header, sections)
-    return Table(sidecars.save(pieces, inputs.sidecar, options.index_dir, mode, options.io))
+    return Table(sidecars.save(pieces, inputs.sidecar, options.index_dir, data, options.io))
 
 
 def save_scans(inputs: Inputs, options: Options, scans: Iterable[Scan]) -> Table:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..errors import MissingFileError, UsageError, either, file_error
 from ..options import Options, absolute
-from ..specifiers import split_specifier
+from ..specifiers import read_specifier
 from ..storage.version import open_file
 
 SUFFIX = ".mmidx"
@@ -96,11 +96,11 @@ def _expand(text: str, options: Options) -> tuple[str, list[tuple[str, str | Non
     """The place that `text` names, and its files."""
     path, how = absolute(text, options.cwd), None
     if not os.path.lexists(path):
-        specifier = split_specifier(text)
+        specifier = read_specifier(text)
         if specifier.is_stream:
             remedy = either("use mmfeat.stream", "save it to a file first")
             raise UsageError(f"{text!r} can be read only once and in order; {remedy}")
-        if "p" in specifier.flags:
+        if specifier.permissive:
             raise UsageError(
                 f"{text!r}: the 'p' option is not supported; salvage=True keeps what precedes damage"
             )

@@ -168,14 +168,14 @@ def places(beside: str, index_dir: str | None, *, to_write: bool = False) -> Ite
     yield _elsewhere(platformdirs.user_cache_dir("mmfeat"), beside)
 
 
-def save(pieces: list[Any], beside: str, index_dir: str | None, mode: int, io: str) -> Sidecar:
+def save(pieces: list[Any], beside: str, index_dir: str | None, data: list[str], io: str) -> Sidecar:
     """Write to the first place that takes it, and give the sidecar back, mapped if it is large."""
     size, failure = sum(map(len, pieces)), None
     for path in places(beside, index_dir, to_write=True):
         try:
             if path != beside:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-            with replacing(path, mode) as file:
+            with replacing(path, like=data) as file:
                 file.writelines(pieces)
                 file.flush()
                 # From our own descriptor: another builder may replace the name at any moment.

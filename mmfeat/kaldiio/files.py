@@ -8,8 +8,8 @@ import os
 import sys
 from typing import Any, Self
 
+from .. import specifiers
 from ..errors import UsageError, file_error
-from ..specifiers import split_specifier
 from ..storage.pipe import command_pipe
 
 
@@ -20,15 +20,21 @@ def check_endian(endian: str) -> None:
 
 def parse_specifier(specifier: str) -> dict[str, Any]:
     """``ark,t,scp:a.ark,a.scp`` as `{"ark": "a.ark", "scp": "a.scp", "t": True, ...}`."""
-    flags, location = split_specifier(specifier)
-    tables = [flag for flag in flags if flag in ("ark", "scp")]
-    paths = location.split(",", len(tables) - 1)
-    if len(paths) != len(set(tables)) or not all(paths):
+    parsed = specifiers.parse_specifier(specifier)
+    if parsed.table is None:
         raise UsageError(
             f"{specifier!r} is not a specifier such as ark:a.ark, scp:a.scp or ark,scp:a.ark,a.scp"
         )
-    switches = {flag: flag in flags for flag in ("t", "o", "p", "f", "s", "cs")}
-    return {"ark": None, "scp": None} | dict(zip(tables, paths, strict=True)) | switches
+    return {
+        "ark": parsed.location if parsed.table == "ark" else None,
+        "scp": parsed.location if parsed.table == "scp" else parsed.scp,
+        "t": parsed.text,
+        "o": parsed.once,
+        "p": parsed.permissive,
+        "f": parsed.flush,
+        "s": parsed.sorted,
+        "cs": parsed.called_sorted,
+    }
 
 
 class _Held:

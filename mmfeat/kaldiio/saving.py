@@ -77,10 +77,9 @@ def _open(stack: contextlib.ExitStack, target: Any, how: str) -> Any:
     if how == "append" or not _is_plain_file(target):
         return stack.enter_context(open_like_kaldi(target, "ab" if how == "append" else "wb"))
     path = os.path.realpath(target)
-    mode = os.stat(path).st_mode & 0o666 if os.path.exists(path) else 0o666
     if how == "whole":
-        return stack.enter_context(replacing(path, mode))
-    with replacing(path, mode):
+        return stack.enter_context(replacing(path))
+    with replacing(path):
         pass
     return stack.enter_context(open_like_kaldi(pathlib.Path(path), "ab"))
 

@@ -21,7 +21,7 @@ from ..formats.kaldi import archive
 from ..formats.kaldi.arrivals import read_in_order
 from ..indexing.scanning import hints_for
 from ..options import Options, make_options
-from ..specifiers import split_specifier
+from ..specifiers import read_specifier
 from ..storage import gzip as gzipped
 from ..storage.pipe import PipeSource, command_pipe
 from ..storage.source import Buffer, Source
@@ -155,7 +155,7 @@ def is_stream(source: Any) -> bool:
         return hasattr(source, "read") and not hasattr(source, "keys")
     path = os.fspath(source)
     if isinstance(source, str) and not os.path.lexists(path):
-        specifier = split_specifier(path)
+        specifier = read_specifier(path)
         if specifier.is_stream:
             return True
         path = specifier.location
@@ -199,9 +199,9 @@ def values_of(source: Any, options: Options, own: Own) -> Iterator[Streamed]:
         if literal:
             location = os.path.join(".", location) if location.endswith("|") or location == "-" else location
         else:
-            specifier = split_specifier(location)
+            specifier = read_specifier(location)
             location, table = specifier.location, specifier.table
-            options = options._replace(salvage=options.salvage or ("p" in specifier.flags and table == "ark"))
+            options = options._replace(salvage=options.salvage or (specifier.permissive and table == "ark"))
         if not (literal and location.endswith("|")) and (
             is_stream(source) or _is_archive(location, table, options)
         ):

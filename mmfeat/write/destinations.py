@@ -11,7 +11,7 @@ from ..errors import UsageError, option
 from ..formats import fec, filetensor, lists, npy, raw
 from ..formats.kaldi import archive, records
 from ..options import Path
-from ..specifiers import split_specifier
+from ..specifiers import Specifier, write_specifier
 
 
 class Writable(NamedTuple):
@@ -59,15 +59,14 @@ def destination(
     path: Path, scp: Path | None = None, text: bool = False, format: str | None = None, headerless: Any = None
 ) -> Destination:
     """From a plain path, or a specifier such as ``ark,scp:a.ark,a.scp``."""
-    flags, location = split_specifier(path) if isinstance(path, str) else ((), os.fsdecode(path))
-    if "ark" in flags and "scp" in flags:
-        location, _, scp = location.partition(",")
-    if location in ("", "-") or location.startswith("|") or (flags and "ark" not in flags) or scp == "":
+    parsed = write_specifier(path) if isinstance(path, str) else Specifier(None, os.fsdecode(path))
+    location, scp = parsed.location, parsed.scp or scp
+    if not location or parsed.is_stream or scp == "":
         raise UsageError(
             f"cannot write to {path!r}: a writer needs a file name (mmfeat cat writes to a pipe)"
         )
     is_folder = location.endswith("/") or os.path.isdir(location)
-    name = format or ("ark" if flags else "raw" if headerless else None)
+    name = format or ("ark" if parsed.table else "raw" if headerless else None)
     if name is None and not is_folder:
         name = formats.by_suffix(location) or "ark"
     choices = [each for each, writable in WRITABLE.items() if writable.suffix or not is_folder]
@@ -78,7 +77,7 @@ def destination(
             f"{location}: mmfeat writes no files of this suffix; its formats are {', '.join(choices)}"
         )
     return Destination(
-        location, None if scp is None else os.fsdecode(scp), text or "t" in flags, name, is_folder
+        location, None if scp is None else os.fsdecode(scp), text or parsed.text, name, is_folder
     )
 
 
