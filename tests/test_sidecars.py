@@ -90,7 +90,7 @@ def test_the_documented_layout_is_enough_to_read_one():
     mmfeat.index("a.ark")
     data = Path("a.ark.mmidx").read_bytes()
     magic, version, length, checksum = struct.unpack_from("<8sIII", data)
-    assert (magic, version, checksum) == (b"MMFEATIX", 1, zlib.crc32(data[20 : 20 + length]))
+    assert (magic, version, checksum) == (b"MMFEATIX", 2, zlib.crc32(data[20 : 20 + length]))
     header = json.loads(data[20 : 20 + length])
     body = data[20 + length :][: header["body"]]
     assert struct.unpack("<I", data[-4:]) == (zlib.crc32(body),)

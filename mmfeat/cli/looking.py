@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..formats.kaldi import audio
 from ..formats.kaldi.examples import Example
 from ..formats.sparse import Sparse
 from ..reading.reader import CHUNK, Described
@@ -31,8 +30,8 @@ def _tally(values: np.ndarray, name: Any = int) -> dict[Any, int]:
 def _seconds(store: Store, described: Described, frame_shift: float) -> float | None:
     """Audio has its rate; features have the frame shift; for anything else time means nothing."""
     codecs, lengths = described.codecs, described.extents()[1]
-    timed = np.array([audio.is_audio(codec) for codec in codecs])[described.entries["codec"]]
-    framed = [bool(codec) and (codec.ndim == 2 or codec.name.endswith("ints")) for codec in codecs]
+    timed = np.array([bool(codec) and codec.is_audio for codec in codecs])[described.entries["codec"]]
+    framed = [bool(codec) and codec.has_frames for codec in codecs]
     is_framed = np.array(framed)[described.entries["codec"]] & ~timed
     if not (timed | is_framed).any():
         return None

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ..errors import FormatError
 from ..storage.source import Source
 from . import fec, filetensor, htk, lists, npy, npz, raw
+from .codec import Encoded
 from .kaldi import archive, records
 from .listing import MAX_KEY, Hints, Listing
 
@@ -21,23 +22,46 @@ HEAD = MAX_KEY + 512
 """How much of a file `recognise` looks at."""
 
 
+class Writing(NamedTuple):
+    """How a format is written."""
+
+    encode: Callable[..., Encoded]
+    """Takes a value, its meta, and the format's own options."""
+    meta_names: tuple[str, ...] = ()
+    """What a writer may be given beside a value."""
+    suffix: str = ""
+    """Of its files in a folder; empty if it has no such use."""
+
+
 class Format(NamedTuple):
+    """All that is known of one format."""
+
     sniff: Callable[[bytes, int], bool]
+    """Whether a file with these first bytes and this size is of the format."""
     scan: Callable[[Source, Hints, Listing], None]
     suffixes: tuple[str, ...]
     """Never trusted over the content: they choose the error for a damaged file, and a writer's format."""
+    writing: Writing | None = None
 
 
 # Magic numbers come before formats known only by their size.
 FORMATS = {
-    "filetensor": Format(filetensor.sniff, filetensor.scan, (".ft", ".lushbin")),
-    "npy": Format(npy.sniff, npy.scan, (".npy",)),
-    "npz": Format(npz.sniff, npz.scan, (".npz",)),
-    "ark": Format(archive.sniff_binary, archive.scan, (".ark", ".egs", ".cegs")),
-    "fec": Format(fec.sniff, fec.scan, (".fec",)),
+    "filetensor": Format(
+        filetensor.sniff, filetensor.scan, (".ft", ".lushbin"), Writing(filetensor.encode, suffix=".ft")
+    ),
+    "npy": Format(npy.sniff, npy.scan, (".npy",), Writing(npy.encode, suffix=".npy")),
+    "npz": Format(npz.sniff, npz.scan, (".npz",), Writing(npy.encode)),
+    "ark": Format(
+        archive.sniff_binary,
+        archive.scan,
+        (".ark", ".egs", ".cegs"),
+        Writing(records.encode, ("rate",), ".mat"),
+    ),
+    "fec": Format(fec.sniff, fec.scan, (".fec",), Writing(fec.encode, ("rates",), ".fec")),
     "htk": Format(htk.sniff, htk.scan, (".htk", ".mfc", ".mfcc", ".plp", ".fbk", ".fea")),
-    "raw": Format(raw.sniff, raw.scan, ()),
+    "raw": Format(raw.sniff, raw.scan, (), Writing(raw.encode, suffix=".raw")),
 }
+WRITABLE = {name: entry.writing for name, entry in FORMATS.items() if entry.writing}
 LISTS = ("scp", "lst")
 
 _HTS_LABEL = re.compile(rb"\s*\d+\s+\d+\s+\S+\s")

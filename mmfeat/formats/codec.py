@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -47,6 +47,17 @@ class Codec:
     header_decides: ClassVar[bool] = False
     """Whether two records with the same header have the same size and shape."""
 
+    kind = "other"
+    """Which of Kaldi's `KINDS` the record is, in text or binary alike."""
+    is_text: ClassVar[bool] = False
+    """Whether the record is in Kaldi's text form, which has no header."""
+    is_audio: ClassVar[bool] = False
+    """Whether the rows are samples on the 16-bit scale, with a rate in `meta`."""
+    fits_archive = False
+    """Whether the record's bytes, put after a key, are a record of an archive."""
+    widths_vary: ClassVar[bool] = False
+    """Whether it is normal for the records of one corpus to differ in their number of columns."""
+
     def __init_subclass__(cls, family: str | None = None) -> None:
         if family is not None:
             cls.family = family
@@ -61,6 +72,11 @@ class Codec:
         self.inner = inner
         self.plain_rank = 0
         """1 or 2 for a vector or matrix that is simply the native bytes after its header, with no meta."""
+
+    @property
+    def has_frames(self) -> bool:
+        """Whether the rows are frames, so that their number times a frame shift is a duration."""
+        return self.kind == "ints" or (self.ndim == 2 and not self.is_audio and "pairs" not in self.kind)
 
     @classmethod
     def of(cls, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...] = ()) -> Self:
@@ -136,6 +152,10 @@ class Layout(NamedTuple):
         return self.codec.decode(buffer, pos, self.nbytes, self.rows, self.cols, 0, self.rows)
 
 
+Encoded: TypeAlias = tuple[Layout, list[Any]]
+"""A record to write: its layout, and its bytes as a list of bytes objects and C-order arrays."""
+
+
 class Blocks(NamedTuple):
     """Blocks of `width` columns to decode, as int64 arrays. `addresses` and `outs` are raw addresses."""
 
@@ -161,7 +181,8 @@ class Dense(Codec, family="dense"):
         super().__init__(name, dtype, head, ndim, inner)
         self.cell = self.dtype.itemsize * math.prod(inner)
         self.is_plain = type(self).decode is Dense.decode
-        self.plain_rank = ndim if type(self) is Dense and ndim < 3 and self.dtype.isnative else 0
+        has_meta = type(self).meta is not Codec.meta
+        self.plain_rank = ndim if self.is_plain and not has_meta and ndim < 3 and self.dtype.isnative else 0
         self.is_bare = bool(self.plain_rank)
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:

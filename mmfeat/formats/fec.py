@@ -16,7 +16,7 @@ from ..errors import Damage, Truncated, UsageError
 from ..storage.maps import view
 from ..storage.source import Buffer, Source, Spans
 from .casting import exactly
-from .codec import Codec, Layout, need
+from .codec import Codec, Encoded, Layout, need
 from .listing import Hints, Listing, single_record
 
 _HEADER = struct.Struct("<7H")
@@ -26,6 +26,8 @@ _RATE = np.dtype("<i2")
 
 
 class Packets(Codec, family="fec"):
+    """Packets of subframes, viewed oldest first."""
+
     is_view = True
 
     def _pitch(self, cols: int) -> int:
@@ -82,7 +84,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     single_record(source, hints, listing, lambda: _parse(source.peek(0, _HEADER.size), source.size))
 
 
-def encode(value: Any, meta: dict[str, Any]) -> tuple[Layout, list[Any]]:
+def encode(value: Any, meta: dict[str, Any]) -> Encoded:
     array = exactly(value, "<f4")
     if array.ndim != 3 or not all(array.shape[1:]):
         raise UsageError(f"has the shape {array.shape}, and an FEC file holds (packets, subframes, features)")

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import Damage, Truncated, UsageError
 from ..storage.source import Buffer, Source
-from .codec import MAX_RANK, Dense, Layout, array_record, need
+from .codec import MAX_RANK, Dense, Encoded, Layout, array_record, need
 from .listing import Hints, Listing
 
 _FAMILY = 0x1E3D4C00
@@ -35,7 +35,13 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-class Sixteenths(Dense, family="sixteenths"):
+class Tensor(Dense, family="filetensor"):
+    """One tensor. Those of a file are often a model's weights, each of its own shape."""
+
+    widths_vary = True
+
+
+class Sixteenths(Tensor, family="sixteenths"):
     """Lush's packed matrix: a signed byte counts sixteenths."""
 
     is_view = False
@@ -80,11 +86,11 @@ def _parse(source: Source, offset: int) -> Layout:
     length = 8 + 4 * max(rank, 3) * padded
     need(0, length, len(head))
     shape = struct.unpack_from(f"{order}{rank}i", head, 8) if rank >= 0 else (0,)
-    record = array_record("filetensor", order + _DTYPES[code], length, shape)
+    record = array_record("filetensor", order + _DTYPES[code], length, shape, Tensor)
     if code == _PACKED:
         return record._replace(codec=Sixteenths.of("filetensor-packed", "<f4", length, len(shape), shape[2:]))
     if code == _C_LONG and not _ends_well(source, offset + record.nbytes):
-        narrow = array_record("filetensor", order + "i4", length, shape)
+        narrow = array_record("filetensor", order + "i4", length, shape, Tensor)
         return narrow if _ends_well(source, offset + narrow.nbytes) else record
     if not padded and not _ends_well(source, offset + record.nbytes) and len(head) < 20:
         raise Truncated
@@ -106,7 +112,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
         offset += record.nbytes
 
 
-def encode(value: Any, meta: dict[str, Any]) -> tuple[Layout, list[Any]]:
+def encode(value: Any, meta: dict[str, Any]) -> Encoded:
     array = np.asarray(value)
     if array.dtype.kind == "b" or array.dtype.str[1:] in ("u2", "f2"):
         array = array.astype({"b": "u1", "u": "i4", "f": "f4"}[array.dtype.kind])
@@ -115,5 +121,5 @@ def encode(value: Any, meta: dict[str, Any]) -> tuple[Layout, list[Any]]:
         raise UsageError(f"is {array.dtype} of shape {array.shape}, which a filetensor cannot hold")
     dims = array.shape + (1,) * (3 - array.ndim)
     head = struct.pack(f"<{2 + len(dims)}i", _FAMILY + _CODES[dtype], array.ndim, *dims)
-    record = array_record("filetensor", "<" + dtype, len(head), array.shape)
+    record = array_record("filetensor", "<" + dtype, len(head), array.shape, Tensor)
     return record, [head, np.ascontiguousarray(array, "<" + dtype)]

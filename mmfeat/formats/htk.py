@@ -30,9 +30,11 @@ def _fields(head: bytes, order: str) -> tuple[int, int, int, int]:
 
 
 class _Described(Codec):
-    @property
-    def order(self) -> str:
-        return "<" if self.name.endswith("-le") else ">"
+    """Any record with an HTK header. Its dtype is that of the decoded values, so its name has the byte order."""
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        super().__init__(name, dtype, head, ndim, inner)
+        self.order = "<" if name.endswith("-le") else ">"
 
     def meta(self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int) -> dict[str, Any]:
         _, period, _, kind = _fields(buffer[pos : pos + _HEAD], self.order)
@@ -41,14 +43,14 @@ class _Described(Codec):
 
 
 class Plain(_Described, Dense, family="htk"):
-    pass
+    """Values that are viewed where they lie."""
 
 
 class Scaled(_Described, family="htk-scaled"):
-    """Sixteen-bit codes: `_C` with its two rows of scales, or IREFC, which has none."""
+    """`_C`: two rows of scales, then sixteen-bit codes."""
 
     def _scales(self, cols: int) -> int:
-        return 0 if "irefc" in self.name else 8 * cols
+        return 8 * cols
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
         codes = _HEAD + self._scales(cols)
@@ -68,6 +70,13 @@ class Scaled(_Described, family="htk-scaled"):
                 values += shift
             values /= scale
         return values
+
+
+class Reflection(Scaled, family="htk-irefc"):
+    """IREFC: sixteen-bit codes with one fixed scale."""
+
+    def _scales(self, cols: int) -> int:
+        return 0
 
 
 def _expected_size(head: bytes, order: str) -> int | None:
@@ -104,7 +113,7 @@ def _parse(source: Source) -> Layout:
         _check_sum(source, order)
     base, suffix = _KINDS[kind & 0x3F], "-le" * (order == "<")
     if base == "IREFC":
-        return Layout(Scaled.of("htk-irefc" + suffix, "<f4", _HEAD, 2), source.size, rows, width // 2)
+        return Layout(Reflection.of("htk-irefc" + suffix, "<f4", _HEAD, 2), source.size, rows, width // 2)
     if base in ("WAVEFORM", "DISCRETE"):
         return Layout(Plain.of("htk" + suffix, order + "i2", _HEAD, 2), source.size, rows, width // 2)
     if rows < 4 if kind & _COMPRESSED else width % 4:

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..errors import Damage, UsageError
 from ..storage.source import Buffer, Source
-from .codec import ColumnMajor, Dense, Layout, array_record, need
+from .codec import ColumnMajor, Dense, Encoded, Layout, array_record, need
 from .listing import Hints, Listing, single_record
 
 MAGIC = b"\x93NUMPY"
@@ -80,7 +80,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     single_record(source, hints, listing, describe)
 
 
-def encode(value: Any, meta: dict[str, Any]) -> tuple[Layout, list[Any]]:
+def encode(value: Any, meta: dict[str, Any]) -> Encoded:
     array = np.asarray(value, order="C")
     if array.dtype.hasobject:
         raise UsageError("is an object array, which could only be stored as a pickle")

@@ -16,7 +16,7 @@ from typing import IO, Any
 from ..errors import Damage, FormatError, Truncated, TruncatedError, option
 from ..storage.source import Buffer, Cursor, Source
 from . import npy
-from .codec import Codec, Layout
+from .codec import Codec, Encoded, Layout
 from .listing import MAX_KEY, Hints, Listing
 
 LOCAL = struct.Struct("<4sHHHHHIIIHH")
@@ -40,6 +40,8 @@ def _inflate(data: bytes, limit: int) -> bytes:
 
 
 class Deflated(Codec, family="deflated"):
+    """An npy file that is a deflated member of a zip."""
+
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
@@ -109,7 +111,7 @@ def local_members(source: Source) -> Iterator[Any]:
         offset += LOCAL.size + len(tail) + packed
 
 
-def frame(key: str, record: Layout, pieces: list[Any]) -> tuple[Layout, list[Any]]:
+def frame(key: str, record: Layout, pieces: list[Any]) -> Encoded:
     """An encoded npy array as a stored member."""
     import zipfile
 

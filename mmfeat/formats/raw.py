@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import Damage, FormatError, UsageError, either, option
 from ..storage.source import Source
 from .casting import exactly, numeric
-from .codec import Layout, array_record
+from .codec import Encoded, Layout, array_record
 from .listing import Hints, Listing, single_record
 
 OPTION = either("raw=(dtype, width)", "--raw DTYPE,WIDTH")
@@ -65,7 +65,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     )
 
 
-def encode(value: Any, meta: dict[str, Any], raw: tuple[str, int] | None = None) -> tuple[Layout, list[Any]]:
+def encode(value: Any, meta: dict[str, Any], raw: tuple[str, int] | None = None) -> Encoded:
     """Headerless if `raw` gives the dtype and width, else with the header."""
     array = numeric(value)
     if raw is not None and raw[1] == 1 and array.ndim == 1:

@@ -21,7 +21,7 @@ from ..storage.source import Buffer
 from ..storage.version import open_file
 
 MAGIC = b"MMFEATIX"
-VERSION = 1
+VERSION = 2
 BLOCK = 1 << 14
 _PREAMBLE = struct.Struct("<8sIII")
 _ALIGNMENT = 64

@@ -12,7 +12,6 @@ import numpy as np
 
 from .. import parallel
 from ..errors import FormatError, MissingKeyError, UsageError
-from ..formats.kaldi.audio import is_audio
 from ..moments import GroupedStats, Stats
 from ..options import Path
 from ..reading import opening
@@ -54,7 +53,7 @@ def _one_by_one(contents: Contents) -> Iterator[tuple[str, np.ndarray]]:
             raise UsageError(f"{key!r} is a {codec.name} record, which has no columns of numbers")
         if codec.ndim == 1:
             values = np.asarray(place.whole())
-            yield key, values[:, None] if is_audio(codec) else values
+            yield key, values[:, None] if codec.is_audio else values
         else:
             yield from ((key, np.asarray(piece)) for piece in pieces_of(place))
 

@@ -27,7 +27,6 @@ _Widths = dict[int, tuple[int, list[str]]]
 """For each width of matrices, their number and their first keys."""
 
 _KEYS_NAMED = 5
-_ANY_WIDTH = ("wave", "AUDIO", "flac", "posterior", "text-posterior", "filetensor")
 
 
 class Problem(NamedTuple):
@@ -68,7 +67,7 @@ def _one_by_one(chunk: Contents, widths: _Widths) -> Iterator[Problem]:
         except Error as error:
             yield Problem("missing" if isinstance(error, FileError) else "damage", key, str(error))
             continue
-        if place.codec.ndim == 2 and place.height and place.codec.name not in _ANY_WIDTH:
+        if place.codec.ndim == 2 and place.height and not place.codec.widths_vary:
             _note_width(widths, place.width, 1, [key])
 
 

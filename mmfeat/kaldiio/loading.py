@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import FormatError, MissingKeyError, UsageError
-from ..formats.kaldi import text
+from ..formats.kaldi import audio, text
 from ..formats.listing import encode_key
 from ..options import Options, make_options
 from ..reading.archives import open_target
@@ -28,13 +28,8 @@ _MAX_OVERSHOOT = 0.5
 
 def _as_kaldiio(record: Any, value: Any) -> Any:
     codec = record.codec
-    if codec.name == "wave":
-        return record.meta()["rate"], owned(value)
-    if codec.name in ("AUDIO", "flac"):
-        # kaldiio reads these through soundfile, which scales integers to the range from -1 to 1.
-        full_scale = 1 if value.dtype.kind == "f" else 1 << 8 * value.itemsize - 1
-        samples = np.multiply(np.asarray(value), 1 / full_scale, dtype=np.float64)
-        return record.meta()["rate"], samples - 1 if value.dtype.kind == "u" else samples
+    if codec.is_audio:
+        return record.meta()["rate"], audio.as_kaldiio(codec, owned(value))
     if (
         codec is text.VECTOR
         and (ints := text.whole_numbers(record.stored())) is not None

@@ -16,8 +16,6 @@ from ..reading.contents import Contents
 from ..reading.copies import read
 from ..reading.place import Place
 
-_ENCODABLE_TEXT = ("text-matrix", "text-vector", "text-ints")
-_MATRICES = ("FM", "DM", "CM", "CM2", "CM3")
 _MIN_RUN = 64
 
 
@@ -26,19 +24,19 @@ def keeps_encoding(place: Any, compress: int | None, text: bool) -> bool:
     codec = place.codec
     if type(place) is not Place or (place.height, place.width) != (place.rows, place.cols):
         return False
-    if not records.is_native(codec):
+    if not codec.fits_archive:
         return False
-    if not codec.head:
-        return text or codec.name not in _ENCODABLE_TEXT
+    if codec.is_text:
+        return text or codec.kind not in ("matrix", "vector", "ints")
     # A wave in a file of its own may be of unknown length, and Kaldi misreads its own empty CM.
-    if text or (codec.name == "wave" and not place.offset) or (codec.name in _MATRICES and not place.cols):
+    if text or (codec.is_audio and not place.offset) or (codec.kind == "matrix" and not place.cols):
         return False
-    if compress is None or codec.name not in _MATRICES:
+    if compress is None or codec.kind != "matrix":
         return True
     if not compress:
         return not isinstance(codec, matrix.Compressed)
     token, fixed = matrix.method_of(compress, place.rows)
-    return fixed is None and token.strip().decode() == codec.name
+    return fixed is None and matrix.MARKED[token] is codec
 
 
 def stored_bytes(place: Place) -> tuple[Layout, list[Any]]:
@@ -62,7 +60,7 @@ def archive_record(
         return stored_bytes(place)
     array, meta = array_of(place, dtype), place.meta()
     try:
-        if place.codec.name.endswith(("pairs", "posterior")):
+        if place.codec.kind in ("pairs", "real-pairs", "posterior"):
             raise UsageError(f"is a {place.codec.name} record, which can only be copied as it is")
         return records.encode(array, meta, compress=compress, as_text=text)
     except UsageError as error:

@@ -152,7 +152,7 @@ class Walk:
         viable = kinds.viable or set()
         if viable and record.codec.head and not viable & readings.keys() and not source.holds(self.pos + 1):
             # Cut in the right place, a list of numbers looks like a scalar, and a posterior like a list.
-            if record.codec.name == "int" or (record.codec.name == "ints" and "posterior" in viable):
+            if record.codec.kind == "int" or (record.codec.kind == "ints" and "posterior" in viable):
                 raise Truncated
         if viable and "token" in readings and "token" not in viable and not kinds.given:
             # Among arrays, a line such as "progress 100" is stray output. Kaldi ends its own with a space.
@@ -186,9 +186,9 @@ def keyless_record(source: Source, kind: str | None, key: str) -> tuple[int, Lay
         record = readings[kinds.choose(readings)]
         _fit(source, offset, record)
         # Audio files carry tags after their samples; anything else there would be a record lost.
-        if record.codec.name != "wave" and source.peek(offset + record.nbytes, 4096).strip():
+        if not record.codec.is_audio and source.peek(offset + record.nbytes, 4096).strip():
             raise Damage(f"is followed by more data at byte {offset + record.nbytes}, but has no key")
-        if record.codec.name in ("int", "real") and not kind:
+        if record.codec.kind in ("int", "real") and not kind:
             raise Damage(
                 "is one bare number, as a cut vector would be; if it is whole, "
                 f"pass {option('format', 'int')} or {option('format', 'real')}"

@@ -17,7 +17,7 @@ import numpy as np
 from ...errors import Damage, Truncated, UsageError, require
 from ...storage.source import Buffer, Spans
 from ..casting import exactly
-from ..codec import Codec, Dense, Layout, need
+from ..codec import Codec, Dense, Encoded, Layout, need
 
 MAX_HEADER = 1 << 20
 _USUAL = struct.Struct("<4sI12sHHIIHH4sI")
@@ -61,6 +61,12 @@ def _chunks(buffer: Buffer, start: int, end: int) -> tuple[str, Sequence[int], i
 
 
 class Wave(Dense, family="wave"):
+    """A wave whose samples are viewed where they lie."""
+
+    is_audio = True
+    widths_vary = True
+    fits_archive = True
+
     def meta(self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int) -> dict[str, Any]:
         return {"rate": _chunks(buffer, _payload_start(self.name, buffer, pos), pos + self.head)[1][2]}
 
@@ -78,7 +84,16 @@ def _open_sound(data: bytes) -> Any:
         ) from None
 
 
-class Encoded(Codec, family="audio"):
+class SoundFile(Codec, family="audio"):
+    """An audio file that libsndfile decodes."""
+
+    is_audio = True
+    widths_vary = True
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        super().__init__(name, dtype, head, ndim, inner)
+        self.fits_archive = name != "flac"
+
     def _open(self, buffer: Buffer, pos: int, nbytes: int) -> Any:
         return _open_sound(buffer[_payload_start(self.name, buffer, pos) : pos + nbytes])
 
@@ -104,8 +119,14 @@ class Encoded(Codec, family="audio"):
             return {"rate": sound.samplerate}
 
 
-def is_audio(codec: Codec | None) -> bool:
-    return isinstance(codec, Wave | Encoded)
+def as_kaldiio(codec: Codec, samples: np.ndarray) -> np.ndarray:
+    """The samples of an audio record as kaldiio gives them."""
+    if codec.name == "wave":
+        return samples
+    # kaldiio reads these through soundfile, which scales integers to the range from -1 to 1.
+    full_scale = 1 if samples.dtype.kind == "f" else 1 << 8 * samples.itemsize - 1
+    scaled = np.multiply(np.asarray(samples), 1 / full_scale, dtype=np.float64)
+    return scaled - 1 if samples.dtype.kind == "u" else scaled
 
 
 def parse_encoded(buffer: Buffer, pos: int, stop: int, name: str) -> Layout:
@@ -114,7 +135,7 @@ def parse_encoded(buffer: Buffer, pos: int, stop: int, name: str) -> Layout:
         rows, cols, dtype = sound.frames, sound.channels, _DECODED_AS.get(sound.subtype, "f4")
     if rows * cols > _MAX_SAMPLES_PER_BYTE * (stop - start):
         raise Damage("is audio of unknown or impossible length; encode it to a file rather than to a pipe")
-    return Layout(Encoded.of(name, "<" + dtype, start - pos + 4, 1 + (cols > 1)), stop - pos, rows, cols)
+    return Layout(SoundFile.of(name, "<" + dtype, start - pos + 4, 1 + (cols > 1)), stop - pos, rows, cols)
 
 
 def _after_chunks(buffer: Buffer, at: int, stop: int, order: str) -> int:
@@ -160,7 +181,7 @@ def parse_wave(buffer: Buffer, pos: int, end: int, final: bool, *, alone: bool, 
     return Layout(codec, stop - pos, size // frame, channels)
 
 
-def encode_wave(value: Any, rate: Any) -> tuple[Layout, list[Any]]:
+def encode_wave(value: Any, rate: Any) -> Encoded:
     samples = exactly(value, _WRITTEN[0].dtype)
     channels = samples.shape[1] if samples.ndim == 2 else 1
     if samples.ndim not in (1, 2) or not 0 < channels < 1 << 10:

@@ -24,11 +24,15 @@ import numpy as np
 from ...errors import Damage, Truncated
 from ...kernels.jit import dual
 from ...storage.source import Buffer, Spans
-from ..codec import Codec, Layout, need
+from ..codec import Codec, Encoded, Layout, need
 from ..sparse import Sparse
 
 Readings = dict[str, Layout]
 """The records that some bytes could be, by kind, the likeliest first."""
+
+SCALAR_KINDS = {"i": "int", "f": "real", "b": "bool"}
+PAIR_KINDS = {"i": "pairs", "f": "real-pairs"}
+"""The kinds of scalars and of pairs, by the kind of their dtype."""
 
 CELL = np.dtype([("tag", "u1"), ("value", "<i4")])
 INT = struct.Struct("<Bi")
@@ -81,6 +85,10 @@ def split_lists(values: np.ndarray, bounds: Any) -> tuple[np.ndarray, ...]:
 
 
 class IntVector(Codec, family="ints"):
+    """An int vector as tables hold it, with a tag before each number."""
+
+    kind = "ints"
+    fits_archive = True
     is_bare = True
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
@@ -95,6 +103,10 @@ class IntVector(Codec, family="ints"):
 
 
 class PackedInts(Codec, family="packed-ints"):
+    """An int vector as a keyless file may hold it, with no tags. Kaldi's tables refuse this form."""
+
+    kind = "ints"
+
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
@@ -102,6 +114,14 @@ class PackedInts(Codec, family="packed-ints"):
 
 
 class Scalar(Codec, family="scalar"):
+    """One int, real or bool."""
+
+    fits_archive = True
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        super().__init__(name, dtype, head, ndim, inner)
+        self.kind = SCALAR_KINDS[self.dtype.kind]
+
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
@@ -111,6 +131,14 @@ class Scalar(Codec, family="scalar"):
 
 
 class Pairs(Codec, family="pairs"):
+    """Pairs of ints or of reals, as an array of two columns."""
+
+    fits_archive = True
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        super().__init__(name, dtype, head, ndim, inner)
+        self.kind = PAIR_KINDS[self.dtype.kind]
+
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
@@ -119,6 +147,10 @@ class Pairs(Codec, family="pairs"):
 
 
 class Lists(Codec, family="lists"):
+    """A vector of int vectors, as a tuple of arrays."""
+
+    kind = "lists"
+    fits_archive = True
     is_array = False
 
     def decode(
@@ -131,6 +163,12 @@ class Lists(Codec, family="lists"):
 
 
 class Posterior(Codec, family="posterior"):
+    """For each frame, some ids with their weights."""
+
+    kind = "posterior"
+    fits_archive = True
+    widths_vary = True
+
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
@@ -208,7 +246,7 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Layout | Readings:
     raise Damage(f"counts {count} items but holds {items} numbers, which fits no kind of record")
 
 
-def encode_ints(values: np.ndarray) -> tuple[Layout, list[Any]]:
+def encode_ints(values: np.ndarray) -> Encoded:
     cells = np.empty(len(values), CELL)
     cells["tag"], cells["value"] = 4, values
     return Layout(INTS, 7 + cells.nbytes, len(values)), [

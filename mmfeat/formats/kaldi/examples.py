@@ -135,6 +135,8 @@ class Example(Mapping[str, Member]):
 
 
 class _Parser:
+    """Reads one example's tokens and members in order."""
+
     def __init__(self, buffer: Buffer, pos: int, end: int) -> None:
         self.buffer, self.pos, self.end = buffer, pos, end
         self._data = np.frombuffer(buffer, np.uint8)
@@ -258,6 +260,9 @@ class _Parser:
 
 
 class Examples(Codec, family="example"):
+    """An nnet3 or chain example."""
+
+    fits_archive = True
     by_rows = False
     is_array = False
 

@@ -23,7 +23,6 @@ KINDS = (
 )
 # A cut or damaged record easily looks like one of the others, so only these may share a file.
 _MIXABLE = frozenset({"matrix", "vector", "ints", "posterior", "other"})
-_BY_NAME = dict.fromkeys(("FM", "DM", "CM", "CM2", "CM3"), "matrix") | {"FV": "vector", "DV": "vector"}
 _BY_FILE_NAME = dict.fromkeys(("text", "utt2spk", "utt2uniq", "utt2lang", "segments"), "token") | {
     "spk2utt": "tokens",
     "utt2num_frames": "int",
@@ -38,10 +37,7 @@ def kind_by_name(name: str) -> str | None:
 
 
 def readings_of(parsed: Layout | Readings) -> Readings:
-    if isinstance(parsed, dict):
-        return parsed
-    name = parsed.codec.name.removeprefix("text-")
-    return {name if name in KINDS else _BY_NAME.get(name, "other"): parsed}
+    return parsed if isinstance(parsed, dict) else {parsed.codec.kind: parsed}
 
 
 class Kinds:

@@ -20,7 +20,7 @@ import numpy as np
 from ... import kernels
 from ...errors import Damage, UsageError
 from ...storage.source import Buffer, Spans
-from ..codec import MAX_EMPTY_EXTENT, Blocks, Codec, Dense, Layout, need
+from ..codec import MAX_EMPTY_EXTENT, Blocks, Codec, Dense, Encoded, Layout, need
 
 MARKER = b"\0B"
 _MATRIX_SIZES = struct.Struct("<BiBi")
@@ -30,7 +30,21 @@ _new = tuple.__new__  # A named tuple's own constructor takes as long as the res
 _FLOAT32 = np.dtype(np.float32)
 
 
+class Plain(Dense, family="kaldi"):
+    """FM, DM, FV and DV."""
+
+    fits_archive = True
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        super().__init__(name, dtype, head, ndim, inner)
+        self.kind = "matrix" if ndim == 2 else "vector"
+
+
 class Compressed(Codec, family="compressed"):
+    """CM, CM2 and CM3."""
+
+    kind = "matrix"
+    fits_archive = True
     is_bare = True
 
     def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
@@ -91,10 +105,10 @@ class Compressed(Codec, family="compressed"):
 def _codecs(marker: int) -> dict[bytes, Any]:
     """By the first three bytes of the token."""
     return {
-        b"FM ": Dense.of("FM", "<f4", marker + 13, 2),
-        b"DM ": Dense.of("DM", "<f8", marker + 13, 2),
-        b"FV ": Dense.of("FV", "<f4", marker + 8, 1),
-        b"DV ": Dense.of("DV", "<f8", marker + 8, 1),
+        b"FM ": Plain.of("FM", "<f4", marker + 13, 2),
+        b"DM ": Plain.of("DM", "<f8", marker + 13, 2),
+        b"FV ": Plain.of("FV", "<f4", marker + 8, 1),
+        b"DV ": Plain.of("DV", "<f8", marker + 8, 1),
         b"CM ": Compressed.of("CM", "<f4", marker + 19, 2),
         b"CM2": Compressed.of("CM2", "<f4", marker + 20, 2),
         b"CM3": Compressed.of("CM3", "<f4", marker + 20, 2),
@@ -137,7 +151,7 @@ def _plain_header(shape: tuple[int, ...], itemsize: int) -> tuple[Layout, bytes]
     return parse(MARKED[token], header, 0, len(header)), header
 
 
-def encode_plain(values: np.ndarray) -> tuple[Layout, list[Any]]:
+def encode_plain(values: np.ndarray) -> Encoded:
     """A float32 or float64 matrix or vector: its record, and the pieces of its bytes."""
     record, header = _plain_header(values.shape, values.itemsize)
     return record, [header, np.ascontiguousarray(values, record.codec.dtype)]
@@ -159,7 +173,7 @@ def method_of(method: int, rows: int) -> tuple[bytes, tuple[float, float] | None
     return METHODS[3 if method == 1 and rows <= 8 else method]
 
 
-def encode_compressed(values: np.ndarray, method: int) -> tuple[Layout, list[Any]]:
+def encode_compressed(values: np.ndarray, method: int) -> Encoded:
     """A matrix under one of Kaldi's seven methods, with the bytes that Kaldi would write."""
     encode_kernels = kernels.load("encode")
     with np.errstate(over="ignore"):

@@ -15,7 +15,7 @@ from ...errors import Damage, Truncated, UsageError
 from ...storage.source import Buffer, Source
 from .. import npy
 from ..casting import exactly, numeric
-from ..codec import Codec, Layout, need
+from ..codec import ColumnMajor, Dense, Encoded, Layout, need
 from . import audio, cells, examples, matrix, sparse_matrix, text
 from .cells import Readings
 
@@ -41,6 +41,24 @@ _FLOAT32 = np.dtype(np.float32)
 WORD_KINDS = ("token", "tokens")
 
 
+class EmbeddedNpy(Dense, family="embedded-npy"):
+    """An npy file in C order, after a tag that makes it a record of an archive."""
+
+    fits_archive = True
+
+
+class EmbeddedColumnMajor(ColumnMajor, family="embedded-fortran"):
+    """The same in Fortran order."""
+
+    fits_archive = True
+
+
+def _embedded_npy(buffer: Buffer, pos: int, end: int, prefix: int) -> Layout:
+    layout = npy.parse(buffer, pos, end, name="NPY", prefix=prefix)
+    family = EmbeddedColumnMajor if isinstance(layout.codec, ColumnMajor) else EmbeddedNpy
+    return layout._replace(codec=family.of(*layout.codec.spec[1:]))
+
+
 def _marked(
     buffer: Buffer, pos: int, end: int, final: bool, kind: str | None, alone: bool
 ) -> Layout | Readings:
@@ -61,7 +79,7 @@ def _marked(
     if start.startswith(examples.OPENINGS):
         return examples.parse(buffer, pos, end)
     if start.startswith(npy.MAGIC):
-        return npy.parse(buffer, pos, end, name="NPY", prefix=2)
+        return _embedded_npy(buffer, pos, end, 2)
     if len(start) < 32 and not final:
         raise Truncated
     # At the end of a file, F is a whole bool but also a cut FM. Only earlier bools make it the former.
@@ -85,7 +103,7 @@ def _unmarked(which: int, buffer: Buffer, pos: int, end: int, final: bool, alone
         need(pos, start - pos, end)
         stop = start + int.from_bytes(buffer[at:start], "little")
         if which == 2:
-            record = npy.parse(buffer, pos, end, name="NPY", prefix=start - pos)
+            record = _embedded_npy(buffer, pos, end, start - pos)
         else:
             need(pos, stop - pos, end)
             if not re.match(WAVE, buffer[start : min(stop, start + 12)]):
@@ -150,32 +168,25 @@ def parse_at(source: Source, offset: int, kind: str | None, *, alone: bool = Fal
             wanted = max(cut.needed or 2 * (base + end - offset), base + end - offset + 1)
 
 
-def is_native(codec: Codec) -> bool:
-    """Whether the record's bytes, put after a key, are a record of an archive."""
-    name = codec.name
-    foreign = name.startswith(("npy", "npz", "filetensor", "fec", "raw", "htk", "flac"))
-    return not foreign and codec is not cells.PACKED_INTS
-
-
-def _tagged(tag: bytes, pieces: list[Any], nbytes: int) -> tuple[Layout, list[Any]]:
+def _tagged(tag: bytes, pieces: list[Any], nbytes: int) -> Encoded:
     length = nbytes.to_bytes(max(1, (nbytes.bit_length() + 7) // 8), "little")
     first = tag + bytes([len(length)]) + length + pieces[0]
     return _unmarked(2 if tag == b"NPY" else 3, first, 0, len(first), True, False), [first, *pieces[1:]]
 
 
-def encode_npy(value: Any) -> tuple[Layout, list[Any]]:
+def encode_npy(value: Any) -> Encoded:
     record, pieces = npy.encode(value, {})
     return _tagged(b"NPY", pieces, record.nbytes)
 
 
-def encode_audio(value: Any, rate: int, **options: Any) -> tuple[Layout, list[Any]]:
+def encode_audio(value: Any, rate: int, **options: Any) -> Encoded:
     file = audio.encode_file(value, rate, **options)
     return _tagged(b"AUDIO", [file], len(file))
 
 
 def encode(
     value: Any, meta: dict[str, Any], *, compress: int | None = None, as_text: bool = False
-) -> tuple[Layout, list[Any]]:
+) -> Encoded:
     """A wave if `meta` has a rate, else a matrix, a vector or an int vector, by rank and dtype."""
     if type(value) is np.ndarray and value.dtype is _FLOAT32 and not (meta or compress or as_text):
         if 0 < value.ndim < 3 and value.size < 1 << 31:

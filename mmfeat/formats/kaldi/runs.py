@@ -28,7 +28,7 @@ _MAX_RECORDS = 1 << 14
 _MAX_SHAPES = 1 << 16
 # A byte order mark is no part of a key, so such a key is left to the parser.
 _KEY = rb"((?!\xef\xbb\xbf)%s) " % KEY
-_LINES = {
+_LINES: dict[Codec, bytes] = {
     text.TOKEN: rb"(?!\s*\[\s)%s\n" % text.LINE,
     text.INT: rb"(?:0|[1-9]\d{0,8})[ \r]*\n",
     text.REAL_SCALAR: rb"(?:0|[1-9]\d{0,8})(?:\.\d+)?[ \r]*\n",

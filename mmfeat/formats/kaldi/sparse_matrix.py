@@ -66,6 +66,10 @@ def _gather(buffer: Buffer, places: np.ndarray, dtype: str) -> np.ndarray:
 
 
 class SparseRows(Codec, family="sparse"):
+    """SM and SV."""
+
+    fits_archive = True
+
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:

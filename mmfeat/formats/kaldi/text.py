@@ -20,10 +20,10 @@ import numpy as np
 
 from ...errors import Damage, Truncated
 from ...storage.source import Buffer
-from ..codec import Codec, Layout
+from ..codec import Codec, Encoded, Layout
 from ..listing import decode_key
 from ..sparse import Sparse
-from .cells import Readings, split_lists
+from .cells import PAIR_KINDS, SCALAR_KINDS, Readings, split_lists
 from .numbers import REAL, read_numbers
 
 _FLOAT32, _INT32 = np.dtype("<f4"), np.dtype("<i4")
@@ -54,7 +54,23 @@ def _flat(text: bytes, dtype: np.dtype) -> np.ndarray:
     return read_numbers(b" ".join(words), 1, len(words), dtype)
 
 
-class TextArray(Codec, family="text"):
+class _Text(Codec):
+    """Any record in text form."""
+
+    is_text = True
+    fits_archive = True
+
+
+class TextArray(_Text, family="text"):
+    """A matrix, a vector or a scalar."""
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        super().__init__(name, dtype, head, ndim, inner)
+        if ndim == 0:
+            self.kind = SCALAR_KINDS[self.dtype.kind]
+        else:
+            self.kind = "matrix" if ndim == 2 else "ints" if self.dtype.kind == "i" else "vector"
+
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
@@ -70,7 +86,18 @@ class TextArray(Codec, family="text"):
         return read_numbers(body, stop - start, cols, self.dtype, start).reshape(stop - start, cols)
 
 
-class TextLists(Codec, family="text-lists"):
+class TextPairs(TextArray, family="text-pairs"):
+    """Pairs of ints or of reals, as an array of two columns."""
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        super().__init__(name, dtype, head, ndim, inner)
+        self.kind = PAIR_KINDS[self.dtype.kind]
+
+
+class TextLists(_Text, family="text-lists"):
+    """A vector of int vectors, as a tuple of arrays."""
+
+    kind = "lists"
     is_array = False
 
     def decode(
@@ -81,9 +108,15 @@ class TextLists(Codec, family="text-lists"):
         return split_lists(_flat(b" ".join(lists), _INT32), bounds)
 
 
-class Token(Codec, family="token"):
+class Token(_Text, family="token"):
+    """The rest of a line, as one string or as a list of words."""
+
     by_rows = False
     is_array = False
+
+    def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
+        super().__init__(name, dtype, head, ndim, inner)
+        self.kind = "tokens" if ndim else "token"
 
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
@@ -120,11 +153,20 @@ def _read_sparse(line: bytes) -> Sparse:
     return Sparse(indptr, ids, values, (width,) if is_vector else (len(groups), width))
 
 
-class TextSparse(Codec, family="text-sparse"):
+class TextSparse(_Text, family="text-sparse"):
+    """A sparse matrix or a sparse vector."""
+
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
         return _read_sparse(buffer[pos : pos + nbytes]).rows(start, stop)
+
+
+class TextPosterior(TextSparse, family="text-posterior"):
+    """For each frame, some ids with their weights."""
+
+    kind = "posterior"
+    widths_vary = True
 
 
 MATRIX = TextArray.of("text-matrix", "<f4", 0, 2)
@@ -135,14 +177,9 @@ REAL_SCALAR = TextArray.of("text-real", "<f4", 0, 0)
 TOKEN = Token.of("token", "O", 0, 0)
 _TOKENS = Token.of("tokens", "O", 0, 1)
 _BOOL = TextArray.of("text-bool", "?", 0, 0)
-_PAIRS, _REAL_PAIRS = TextArray.of("text-pairs", "<i4", 0, 2), TextArray.of("text-pairs", "<f4", 0, 2)
+_PAIRS, _REAL_PAIRS = TextPairs.of("text-pairs", "<i4", 0, 2), TextPairs.of("text-pairs", "<f4", 0, 2)
 _LISTS = TextLists.of("text-lists", "O", 0, 1)
-_POSTERIOR = TextSparse.of("text-posterior", "<f4", 0, 2)
-
-
-def _sparse_record(line: bytes, name: str, nbytes: int) -> Layout:
-    shape = _read_sparse(line).shape
-    return Layout(TextSparse.of(name, "<f4", 0, len(shape)), nbytes, *shape)
+_POSTERIOR = TextPosterior.of("text-posterior", "<f4", 0, 2)
 
 
 def _check_returns(text: bytes) -> None:
@@ -184,7 +221,7 @@ def _bracketed(
         return as_matrix
     if not line_end and _GROUP.match(buffer, close + 1, end):
         stop = _line_stop(buffer, pos, end, final)
-        return _sparse_record(buffer[pos:stop], "text-posterior", stop - pos)
+        return Layout(_POSTERIOR, stop - pos, *_read_sparse(buffer[pos:stop]).shape)
     if not line_end and not final and buffer.find(b"\n", close, end) < 0:
         raise Truncated
     readings = {"vector": Layout(VECTOR, nbytes, cols)}
@@ -247,7 +284,8 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool, kind: str | None) -> 
         if _FST_ARC.match(buffer, stop - 1, end):
             raise Damage("is a lattice or FST in text form, which mmfeat does not read")
     if start.startswith((b"rows=", b"dim=")):
-        return _sparse_record(line, "text-sparse", stop - pos)
+        shape = _read_sparse(line).shape
+        return Layout(TextSparse.of("text-sparse", "<f4", 0, len(shape)), stop - pos, *shape)
     if start.startswith((b"<Nnet", b"<Supervision>", b"<DiscriminativeNnet", b"<RnnlmExample>")):
         raise Damage("is an example in text form; make it binary with nnet3-copy-egs or nnet3-chain-copy-egs")
     return _bare(line, stop - pos)
@@ -259,7 +297,7 @@ def whole_numbers(record: bytes) -> np.ndarray | None:
     return _flat(body, _INT32) if body and _all_ints(body) else None
 
 
-def encode(values: np.ndarray) -> tuple[Layout, list[Any]]:
+def encode(values: np.ndarray) -> Encoded:
     """A matrix, vector or int vector as Kaldi prints it, but with the digits that keep every bit."""
     pattern = b"%d " if values.dtype.kind == "i" else b"%.9g " if values.itemsize == 4 else b"%.17g "
     row = pattern * values.shape[-1]
