@@ -52,7 +52,10 @@ def test_values_are_read_only_and_read_gives_your_own(case, store):
         own[...] = 1
         assert same(store[key], expected)
         out = np.empty(expected.shape, np.float64)
-        assert store.read(key, out=out) is out and same(out, expected.astype("f8"))
+        assert store.read(key, out=out) is out
+        # Text keeps its digits in float64, and these are only as many as float32 needs.
+        is_text = store.info(key).codec.startswith("text")
+        assert same(out.astype(expected.dtype), expected) if is_text else same(out, expected.astype("f8"))
 
 
 @pytest.mark.parametrize("case", [case for case in PLAIN_CASES if case.is_view], ids=lambda case: case.name)

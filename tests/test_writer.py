@@ -34,7 +34,7 @@ ROUND_TRIPS = {
     "filetensor": (
         "out/",
         {"format": "filetensor"},
-        arrays(st.sampled_from(list(b.TENSOR_CODES)), shapes(0, 5, 0)),
+        arrays(st.sampled_from(["f4", "f8", "i4", "u1", "i2"]), shapes(0, 5, 0)),
     ),
     "fec": ("out/", {"format": "fec"}, arrays("f4", shapes(3))),
     "raw": ("out/", {"format": "raw"}, arrays(FLOATS, shapes(2))),

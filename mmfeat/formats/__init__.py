@@ -13,9 +13,12 @@ from typing import NamedTuple
 
 from ..errors import FormatError
 from ..storage.source import Source
-from . import fec, filetensor, htk, lists, npy, npz, raw
+from . import audio, fec, filetensor, htk, lists, npy, npz, raw
 from .codec import Encoded
+from .foreign import refuse_by_name as refuse_by_name
+from .foreign import refuse_other_text
 from .kaldi import archive, records
+from .kaldi.kinds import WORD_KINDS
 from .listing import MAX_KEY, Hints, Listing
 
 HEAD = MAX_KEY + 512
@@ -51,6 +54,7 @@ FORMATS = {
     ),
     "npy": Format(npy.sniff, npy.scan, (".npy",), Writing(npy.encode, suffix=".npy")),
     "npz": Format(npz.sniff, npz.scan, (".npz",), Writing(npy.encode)),
+    "audio": Format(audio.sniff, audio.scan, (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff")),
     "ark": Format(
         archive.sniff_binary,
         archive.scan,
@@ -65,19 +69,6 @@ WRITABLE = {name: entry.writing for name, entry in FORMATS.items() if entry.writ
 LISTS = ("scp", "lst")
 
 _HTS_LABEL = re.compile(rb"\s*\d+\s+\d+\s+\S+\s")
-_UNPACK = "unpack it, or compress it with gzip instead"
-_REFUSED = {
-    b"MATLAB ": "a MATLAB file, which mmfeat does not read",
-    b".MAT ": "a Lush matrix in text form, which mmfeat does not read",
-    b"\x89HDF\r\n": "an HDF5 file, which mmfeat does not read",
-    records.FST_MAGIC: "a lattice or FST, which mmfeat does not read",
-    b"\xfd7zXZ\0": f"compressed with xz; {_UNPACK}",
-    b"\x28\xb5\x2f\xfd": f"compressed with zstd; {_UNPACK}",
-    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with git lfs pull",
-    **{b"BZh%d1AY" % level: f"compressed with bzip2; {_UNPACK}" for level in range(1, 10)},
-    **{b"\x80%c" % protocol: "a pickle, which mmfeat never loads" for protocol in range(2, 6)},
-    **dict.fromkeys((b"\xff\xfe", b"\xfe\xff"), "UTF-16 text; save it as UTF-8"),
-}
 
 
 def split_name(path: str) -> tuple[str, str]:
@@ -96,12 +87,6 @@ def by_content(head: bytes, size: int) -> str | None:
     return next((name for name, entry in FORMATS.items() if entry.sniff(head, size)), None)
 
 
-def refuse_by_name(path: str, head: bytes) -> None:
-    for magic, what in _REFUSED.items():
-        if head.startswith(magic):
-            raise FormatError(f"{path}: the file is {what}")
-
-
 def recognise(source: Source, hints: Hints) -> str:
     """The name of the file's format, or one of `LISTS`."""
     head, suffix = source.peek(0, HEAD), split_name(source.path)[1]
@@ -118,7 +103,9 @@ def recognise(source: Source, hints: Hints) -> str:
         return suffix[1:]
     name = by_suffix(source.path)
     if archive.sniff_text(head, source.size) and (name in (None, "ark") or len(head) > 16):
-        return "scp" if hints.kind not in records.WORD_KINDS and lists.sniff_scp(head, source.path) else "ark"
+        if not hints.kind:
+            refuse_other_text(source.path, head)
+        return "scp" if hints.kind not in WORD_KINDS and lists.sniff_scp(head, source.path) else "ark"
     if name:
         return name
     raise FormatError(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..errors import UsageError
 
 
-def numeric(value: Any) -> np.ndarray:
+def numeric(value: object) -> np.ndarray:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -20,7 +20,7 @@ def numeric(value: Any) -> np.ndarray:
     return array
 
 
-def exactly(value: Any, dtype: Any) -> np.ndarray:
+def exactly(value: object, dtype: DTypeLike) -> np.ndarray:
     """`value` as a C-order array of `dtype`, or a `UsageError` if that would change it."""
     array = numeric(value)
     if array.dtype == dtype:

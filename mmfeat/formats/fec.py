@@ -49,7 +49,7 @@ class Packets(Codec, family="fec"):
         ]
 
     def meta_spans(self, nbytes: int, rows: int, cols: int) -> Spans | None:
-        return self.head, self.head, 2 * bool(rows), self._pitch(cols), max(rows, 1)
+        return None  # Every packet has a rate.
 
     def meta(self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int) -> dict[str, Any]:
         return {"rates": np.array(view(buffer, pos + self.head, (rows,), _RATE, (self._pitch(cols),)))}
@@ -84,8 +84,10 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     single_record(source, hints, listing, lambda: _parse(source.peek(0, _HEADER.size), source.size))
 
 
-def encode(value: Any, meta: dict[str, Any]) -> Encoded:
+def encode(value: object, meta: dict[str, Any]) -> Encoded:
     array = exactly(value, "<f4")
+    if array.ndim == 4 and array.shape[1] == 1:  # Opus keeps each packet as a batch of one.
+        array = array[:, 0]
     if array.ndim != 3 or not all(array.shape[1:]):
         raise UsageError(f"has the shape {array.shape}, and an FEC file holds (packets, subframes, features)")
     packets, subframes, features = array.shape

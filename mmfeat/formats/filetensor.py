@@ -14,8 +14,9 @@ import numpy as np
 
 from ..errors import Damage, Truncated, UsageError
 from ..storage.source import Buffer, Source
+from .casting import exactly, numeric
 from .codec import MAX_RANK, Dense, Encoded, Layout, array_record, need
-from .listing import Hints, Listing
+from .listing import TORN, Hints, Listing, is_torn
 
 _FAMILY = 0x1E3D4C00
 _PACKED, _C_LONG = 0x52, 0x58
@@ -32,7 +33,9 @@ _DTYPES = {
     0x5A: "u8",
     0x5B: "i8",
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# pylearn and Lush read only these five. Any other dtype is written as the one that `_WRITTEN_AS` gives.
+_CODES = {"f4": 0x51, "f8": 0x53, "i4": 0x54, "u1": 0x55, "i2": 0x56}
+_WRITTEN_AS = {"b1": "u1", "i1": "i2", "u2": "i4", "u4": "i4", "i8": "i4", "u8": "i4", "f2": "f4"}
 
 
 class Tensor(Dense, family="filetensor"):
@@ -86,15 +89,15 @@ def _parse(source: Source, offset: int) -> Layout:
     length = 8 + 4 * max(rank, 3) * padded
     need(0, length, len(head))
     shape = struct.unpack_from(f"{order}{rank}i", head, 8) if rank >= 0 else (0,)
-    record = array_record("filetensor", order + _DTYPES[code], length, shape, Tensor)
+    layout = array_record("filetensor", order + _DTYPES[code], length, shape, Tensor)
     if code == _PACKED:
-        return record._replace(codec=Sixteenths.of("filetensor-packed", "<f4", length, len(shape), shape[2:]))
-    if code == _C_LONG and not _ends_well(source, offset + record.nbytes):
+        return layout._replace(codec=Sixteenths.of("filetensor-packed", "<f4", length, len(shape), shape[2:]))
+    if code == _C_LONG and not _ends_well(source, offset + layout.nbytes):
         narrow = array_record("filetensor", order + "i4", length, shape, Tensor)
-        return narrow if _ends_well(source, offset + narrow.nbytes) else record
-    if not padded and not _ends_well(source, offset + record.nbytes) and len(head) < 20:
+        return narrow if _ends_well(source, offset + narrow.nbytes) else layout
+    if not padded and not _ends_well(source, offset + layout.nbytes) and len(head) < 20:
         raise Truncated
-    return record
+    return layout
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:
@@ -103,23 +106,23 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     while offset < source.size or not offset:
         key = f"{hints.stem}/{listing.count}" if offset else hints.stem
         try:
-            record = _parse(source, offset)
-            if not offset and record.nbytes < source.size:
+            layout = _parse(source, offset)
+            if not offset and layout.nbytes < source.size:
                 key += "/0"
-            listing.add_from(source, key, offset, record)
+            if hints.salvage and is_torn(source, offset + layout.nbytes):
+                raise Damage(TORN)
+            listing.add_from(source, key, offset, layout)
         except Damage as damage:
             raise damage.at(source.path, offset, key) from None
-        offset += record.nbytes
+        offset += layout.nbytes
 
 
-def encode(value: Any, meta: dict[str, Any]) -> Encoded:
-    array = np.asarray(value)
-    if array.dtype.kind == "b" or array.dtype.str[1:] in ("u2", "f2"):
-        array = array.astype({"b": "u1", "u": "i4", "f": "f4"}[array.dtype.kind])
-    dtype = array.dtype.str[1:]
+def encode(value: object, meta: dict[str, Any]) -> Encoded:
+    array = numeric(value)
+    dtype = _WRITTEN_AS.get(array.dtype.str[1:], array.dtype.str[1:])
     if dtype not in _CODES or array.ndim > MAX_RANK or max(array.shape, default=0) >= 1 << 31:
         raise UsageError(f"is {array.dtype} of shape {array.shape}, which a filetensor cannot hold")
     dims = array.shape + (1,) * (3 - array.ndim)
     head = struct.pack(f"<{2 + len(dims)}i", _FAMILY + _CODES[dtype], array.ndim, *dims)
-    record = array_record("filetensor", "<" + dtype, len(head), array.shape, Tensor)
-    return record, [head, np.ascontiguousarray(array, "<" + dtype)]
+    layout = array_record("filetensor", "<" + dtype, len(head), array.shape, Tensor)
+    return layout, [head, exactly(array, "<" + dtype)]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Damage, Truncated
+from ..errors import Damage, Truncated, option
 from ..storage.source import Buffer, Source, Spans
 from .codec import Codec, Dense, Layout, need
 from .listing import Hints, Listing, single_record
@@ -22,11 +22,16 @@ _KINDS = "WAVEFORM LPC LPREFC LPCEPSTRA LPDELCEP IREFC MFCC FBANK MELSPEC USER D
 _QUALIFIERS = "ENDACZK0VT"
 _COMPRESSED, _CHECKSUM = 0x400, 0x1000
 _CHECKSUM_MODULUS = 36897
+_INTEGER_KINDS = ("WAVEFORM", "IREFC", "DISCRETE")
 _STEP = 1 << 20
 
 
 def _fields(head: bytes, order: str) -> tuple[int, int, int, int]:
     return struct.unpack_from(order + "iihH", head)
+
+
+def _base_kind(kind: int) -> str:
+    return _KINDS[kind & 0x3F] if kind & 0x3F < len(_KINDS) else "ANON"
 
 
 class _Described(Codec):
@@ -39,7 +44,7 @@ class _Described(Codec):
     def meta(self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int) -> dict[str, Any]:
         _, period, _, kind = _fields(buffer[pos : pos + _HEAD], self.order)
         qualifiers = [letter for bit, letter in enumerate(_QUALIFIERS) if kind & 0x40 << bit]
-        return {"period": period, "kind": "_".join([_KINDS[kind & 0x3F], *qualifiers])}
+        return {"period": period, "kind": "_".join([_base_kind(kind), *qualifiers])}
 
 
 class Plain(_Described, Dense, family="htk"):
@@ -99,15 +104,27 @@ def _check_sum(source: Source, order: str) -> None:
         raise Damage("fails its HTK checksum; the file is damaged")
 
 
-def _parse(source: Source) -> Layout:
+def _as_kaldi_reads(head: bytes, size: int) -> Layout | None:
+    """Kaldi looks only at the counts, and ignores what follows the values."""
+    rows, _, width, kind = _fields(head, ">")
+    holds_floats = not (width % 4 or kind & _COMPRESSED or _base_kind(kind) in _INTEGER_KINDS)
+    if holds_floats and rows >= 0 and width > 0 and _HEAD + rows * width <= size:
+        return Layout(Plain.of("htk", ">f4", _HEAD, 2), size, rows, width // 4)
+    return None
+
+
+def _parse(source: Source, is_named: bool) -> Layout:
     need(0, _HEAD, source.size)
     head = source.peek(0, _HEAD)
     sizes = {order: _expected_size(head, order) for order in "><"}
     order = next((order for order, size in sizes.items() if size == source.size), None)
     if order is None:
+        if (lenient := _as_kaldi_reads(head, source.size)) and is_named:
+            return lenient
         if (size := sizes[">"]) and size > source.size and _fields(head, ">")[1] <= 1_000_000:
             raise Truncated(size, source.size)
-        raise Damage("has no HTK header that fits its size (Sphinx's .mfc files are not read)")
+        remedy = f"; {option('format', 'htk')} reads it as Kaldi would" if lenient else ""
+        raise Damage(f"has no HTK header that fits its size (Sphinx's .mfc files are not read){remedy}")
     rows, _, width, kind = _fields(head, order)
     if kind & _CHECKSUM:
         _check_sum(source, order)
@@ -126,4 +143,4 @@ def _parse(source: Source) -> Layout:
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:
-    single_record(source, hints, listing, lambda: _parse(source))
+    single_record(source, hints, listing, lambda: _parse(source, hints.is_named))

@@ -13,6 +13,7 @@ from ..storage.source import Source
 from .codec import Codec, Layout
 from .strings import checksums
 
+BOM = b"\xef\xbb\xbf"
 MAX_KEY = 4096
 KEY = rb"[!-~\x80-\xfe]{1,%d}" % MAX_KEY
 """The keys that a Kaldi table can have."""
@@ -26,15 +27,14 @@ ROW = np.dtype(
         ("cols", "<i8"),
         ("file", "<u4"),
         ("codec", "<u4"),  # Counted from 1; 0 while the record has not been looked at.
-        (
-            "header_crc",
-            "<u4",
-        ),  # CRC-32 of the bytes from `key_distance` before the offset to the end of the header.
+        # CRC-32 of the bytes from `key_distance` before the offset to the end of the header.
+        ("header_crc", "<u4"),
         ("key_distance", "<u2"),
         ("key_nbytes", "<u2"),
     ]
 )
 _FLUSH = 1 << 14
+TORN = "runs into a stretch of zeros, as a crash leaves; the file is damaged"
 
 
 def encode_key(key: str) -> bytes:
@@ -52,45 +52,66 @@ class Hints(NamedTuple):
     """The key of a record that has none of its own."""
     kind: str | None = None
     raw: tuple[str, int] | None = None
+    salvage: bool = False
+    is_named: bool = False
+    """Whether the caller named the format, which is then read as leniently as Kaldi reads it."""
+    kind_is_inferred: bool = False
+    """Whether `kind` comes from the store's other files."""
+
+
+class _Pending(NamedTuple):
+    """The arguments of a call of `Listing.add`."""
+
+    key: bytes
+    offset: int
+    layout: Layout
+    header_crc: int
+    key_distance: int
+    file: int
 
 
 class Listing:
     """Grows a record or a run of records at a time. Python objects last only until the next flush."""
 
     def __init__(self, progress: Callable[[int], None] | None = None) -> None:
-        self.codecs: dict[Codec, int] = {}
         self.uses_stem = False
         self.progress = progress
         self.clear()
 
     def clear(self) -> None:
         self.count = 0
-        self._pending_keys: list[bytes] = []
-        self._pending_rows: list[tuple[int, ...]] = []
+        self.codecs: dict[Codec, int] = {}
+        self._pending: list[_Pending] = []
         self._chunks: list[tuple[np.ndarray, bytes, np.ndarray]] = []
 
     def number(self, codec: Codec) -> int:
         return self.codecs.setdefault(codec, len(self.codecs) + 1)
 
+    def replace_codec(self, old: Codec, new: Codec) -> None:
+        """Read the records of one codec by another, which has the same header and shape."""
+        self._flush()
+        self.codecs = {new if codec is old else codec: number for codec, number in self.codecs.items()}
+
+    def first(self) -> tuple[int, Layout]:
+        """The offset and the layout of a record that was the only one added."""
+        return self._pending[0].offset, self._pending[0].layout
+
     def add(
-        self, key: bytes, offset: int, record: Layout, header_crc: int, key_distance: int = 0, file: int = 0
+        self, key: bytes, offset: int, layout: Layout, header_crc: int, key_distance: int = 0, file: int = 0
     ) -> None:
-        codec, nbytes, rows, cols = record
-        self._pending_keys.append(key)
-        self._pending_rows.append(
-            (0, offset, nbytes, rows, cols, file, self.number(codec), header_crc, key_distance, len(key))
-        )
+        self.number(layout.codec)
+        self._pending.append(_Pending(key, offset, layout, header_crc, key_distance, file))
         self.count += 1
         if self.progress is not None:
             self.progress(offset)
-        if len(self._pending_keys) >= _FLUSH:
+        if len(self._pending) >= _FLUSH:
             self._flush()
 
-    def add_from(self, source: Source, key: str, offset: int, record: Layout) -> None:
+    def add_from(self, source: Source, key: str, offset: int, layout: Layout) -> None:
         """Add a record that is not preceded by its key, once it is seen to fit in the file."""
-        if not source.holds(offset + record.nbytes):
-            raise Truncated(record.nbytes, source.size - offset)
-        self.add(encode_key(key), offset, record, zlib.crc32(source.peek(offset, record.codec.head)))
+        if not source.holds(offset + layout.nbytes):
+            raise Truncated(layout.nbytes, source.size - offset)
+        self.add(encode_key(key), offset, layout, zlib.crc32(source.peek(offset, layout.codec.head)))
 
     def add_run(self, rows: np.ndarray, keys: bytes, hashes: np.ndarray) -> None:
         """Add many rows. Each of `keys` ends with a NUL, and `hashes` are their checksums."""
@@ -102,7 +123,7 @@ class Listing:
 
     def absorb(self, other: Listing, file: int, rename: Callable[[bytes], bytes] | None = None) -> None:
         """Take over the rows of another listing, whose files are numbered from `file` here."""
-        codecs, numbers = list(other.codecs), [0, *map(self.number, other.codecs)]
+        numbers = [0, *map(self.number, other.codecs)]
         for rows, keys, hashes in other._chunks:
             if numbers != list(range(len(numbers))):
                 rows["codec"] = np.array(numbers)[rows["codec"]]
@@ -113,16 +134,20 @@ class Listing:
                 rows["key_nbytes"] = list(map(len, names))
                 keys, hashes = b"\0".join([*names, b""]), checksums(names)
             self.add_run(rows, keys, hashes)
-        for key, row in zip(other._pending_keys, other._pending_rows, strict=True):
-            record = Layout(codecs[row[6] - 1], *row[2:5])
-            self.add(key if rename is None else rename(key), row[1], record, row[7], row[8], file)
+        for key, offset, layout, header_crc, key_distance, _ in other._pending:
+            self.add(key if rename is None else rename(key), offset, layout, header_crc, key_distance, file)
 
     def _flush(self) -> None:
-        if keys := self._pending_keys:
-            self._chunks.append(
-                (np.array(self._pending_rows, ROW), b"\0".join([*keys, b""]), checksums(keys))
-            )
-            self._pending_keys, self._pending_rows = [], []
+        if not self._pending:
+            return
+        keys, offsets, layouts, header_crcs, key_distances, files = zip(*self._pending, strict=True)
+        rows = np.zeros(len(keys), ROW)
+        codecs, rows["nbytes"], rows["rows"], rows["cols"] = zip(*layouts, strict=True)
+        rows["offset"], rows["file"], rows["header_crc"] = offsets, files, header_crcs
+        rows["key_distance"], rows["key_nbytes"] = key_distances, list(map(len, keys))
+        rows["codec"] = [self.codecs[codec] for codec in codecs]
+        self._chunks.append((rows, b"\0".join([*keys, b""]), checksums(keys)))
+        self._pending = []
 
     def finish(self) -> tuple[np.ndarray, bytes, np.ndarray]:
         """The rows, the keys and the keys' checksums."""
@@ -143,16 +168,21 @@ def place_keys(rows: np.ndarray, start: int = 0) -> None:
     rows["key_start"] = np.cumsum(sizes) - sizes + start
 
 
+def is_torn(source: Source, stop: int) -> bool:
+    """Whether zeros follow the record that ends at `stop`, and may have begun inside it."""
+    return source.peek(stop - 1, 2) == b"\0\0"
+
+
 def single_record(source: Source, hints: Hints, listing: Listing, describe: Callable[[], Layout]) -> None:
     """Scan a file that is one record, keyed by the file's stem."""
     listing.uses_stem = True
     try:
-        record = describe()
-        listing.add_from(source, hints.stem, 0, record)
+        layout = describe()
+        listing.add_from(source, hints.stem, 0, layout)
     except Damage as damage:
         raise damage.at(source.path, 0, hints.stem) from None
-    if surplus := source.size - record.nbytes:
+    if surplus := source.size - layout.nbytes:
         raise FormatError(
-            f"{source.path}: {hints.stem!r} ends at byte {record.nbytes}, but {surplus} more bytes follow; "
+            f"{source.path}: {hints.stem!r} ends at byte {layout.nbytes}, but {surplus} more bytes follow; "
             "the file is damaged, or is several files joined"
         )

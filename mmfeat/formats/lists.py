@@ -18,8 +18,7 @@ import numpy as np
 
 from ..errors import FormatError, UsageError
 from ..storage.source import Source
-from .kaldi.archive import BOM
-from .listing import KEY, MAX_KEY, ROW, Listing
+from .listing import BOM, KEY, MAX_KEY, ROW, Listing
 from .strings import Strings, windows
 
 KEYLESS = -1

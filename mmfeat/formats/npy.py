@@ -80,7 +80,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     single_record(source, hints, listing, describe)
 
 
-def encode(value: Any, meta: dict[str, Any]) -> Encoded:
+def encode(value: object, meta: dict[str, Any]) -> Encoded:
     array = np.asarray(value, order="C")
     if array.dtype.hasobject:
         raise UsageError("is an object array, which could only be stored as a pickle")

@@ -11,7 +11,7 @@ import math
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ..errors import Damage, FormatError, Truncated, TruncatedError, option
 from ..storage.source import Buffer, Cursor, Source
@@ -19,10 +19,19 @@ from . import npy
 from .codec import Codec, Encoded, Layout
 from .listing import MAX_KEY, Hints, Listing
 
+if TYPE_CHECKING:
+    from zipfile import ZipInfo
+
 LOCAL = struct.Struct("<4sHHHHHIIIHH")
 LOCAL_MAGIC = b"PK\x03\x04"
 _STORED, _DEFLATED = 0, 8
-_HAS_DESCRIPTOR = 8
+_HAS_DESCRIPTOR, _IS_UTF8 = 8, 0x800
+_CENTRAL = struct.Struct("<4s6H3I5H2I")
+_ZIP64_TAG, _ZIP64_VERSION, _IN_ZIP64 = 1, 45, 0xFFFFFFFF
+_ON_UNIX, _FIRST_DAY = 3 << 8, 0x21
+_WRITTEN = _ZIP64_VERSION, _IS_UTF8, _STORED, 0, _FIRST_DAY
+"""The version, flags, method, time and date of a member that we write."""
+_MAX_NAME = MAX_KEY // 4
 # No deflate stream expands more than this, so a larger claim is refused before it is believed.
 _MAX_RATIO = 1032
 _STEP = 1 << 22
@@ -52,10 +61,10 @@ class Deflated(Codec, family="deflated"):
         data = _inflate(packed, self.dtype.itemsize * math.prod(self.shape(rows, cols)) + npy.MAX_HEADER + 12)
         if zlib.crc32(data) != expected:
             raise Damage("fails its zip checksum; the file is damaged")
-        record = npy.parse(data, 0, len(data))
-        if record.nbytes != len(data) or (record.rows, record.cols) != (rows, cols):
+        layout = npy.parse(data, 0, len(data))
+        if layout.nbytes != len(data) or (layout.rows, layout.cols) != (rows, cols):
             raise Damage("does not have the size that its npy header gives")
-        return record.codec.decode(data, 0, len(data), rows, cols, start, stop)
+        return layout.codec.decode(data, 0, len(data), rows, cols, start, stop)
 
 
 def _member(source: Source, offset: int, method: int, packed: int, size: int, crc: int) -> Layout:
@@ -71,13 +80,13 @@ def _member(source: Source, offset: int, method: int, packed: int, size: int, cr
         raise Damage("is encrypted, or compressed by a method other than deflate")
     if method == _STORED:
         buffer, base = source.ahead(offset, head + min(packed, npy.MAX_HEADER + 12))
-        record = npy.parse(buffer, offset - base, min(len(buffer), stop - base), name="npz", prefix=head)
+        layout = npy.parse(buffer, offset - base, min(len(buffer), stop - base), name="npz", prefix=head)
         found = 0
         for at in range(start, stop, _STEP):
             found = zlib.crc32(source.read(at, min(stop, at + _STEP)), found)
-        if found != crc or record.nbytes != head + packed:
+        if found != crc or layout.nbytes != head + packed:
             raise Damage("fails its zip checksum or size; the file is damaged")
-        return record
+        return layout
     header = _inflate(source.peek(start, min(packed, 512)), 512)
     try:
         inner = npy.parse(header, 0, len(header))
@@ -92,7 +101,11 @@ def _member(source: Source, offset: int, method: int, packed: int, size: int, cr
     return Layout(Deflated.of("npz-deflated", dtype, head, ndim, rest), head + packed, inner.rows, inner.cols)
 
 
-def local_members(source: Source) -> Iterator[Any]:
+def _encoding(flags: int) -> str:
+    return "utf-8" if flags & _IS_UTF8 else "cp437"
+
+
+def local_members(source: Source) -> Iterator[ZipInfo]:
     """The members of a zip whose directory is lost, for as long as their own headers give their sizes."""
     import zipfile
 
@@ -104,31 +117,42 @@ def local_members(source: Source) -> Iterator[Any]:
             size, packed = struct.unpack_from("<QQ", tail, name_nbytes + 4)
         if not packed or flags & _HAS_DESCRIPTOR or len(tail) < name_nbytes + extra_nbytes:
             return
-        member = zipfile.ZipInfo(tail[:name_nbytes].decode("utf-8", "surrogateescape"))
+        member = zipfile.ZipInfo(tail[:name_nbytes].decode(_encoding(flags), "surrogateescape"))
         member.header_offset, member.compress_type, member.CRC = offset, method, crc
-        member.compress_size, member.file_size = packed, size
+        member.compress_size, member.file_size, member.flag_bits = packed, size, flags
         yield member
         offset += LOCAL.size + len(tail) + packed
 
 
-def frame(key: str, record: Layout, pieces: list[Any]) -> Encoded:
-    """An encoded npy array as a stored member."""
-    import zipfile
-
-    member = zipfile.ZipInfo(key + ".npy")
-    member.file_size = member.compress_size = record.nbytes
-    member.CRC = zlib.crc32(pieces[1], zlib.crc32(pieces[0]))
-    local = member.FileHeader(zip64=True)
+def frame(key: str, layout: Layout, pieces: list[Any]) -> Encoded:
+    """An encoded npy array as a stored member. zipfile's way to spell a name differs between Pythons."""
+    name, crc = key.encode() + b".npy", zlib.crc32(pieces[1], zlib.crc32(pieces[0]))
+    sizes = struct.pack("<HHQQ", _ZIP64_TAG, 16, layout.nbytes, layout.nbytes)
+    local = (
+        LOCAL.pack(LOCAL_MAGIC, *_WRITTEN, crc, _IN_ZIP64, _IN_ZIP64, len(name), len(sizes)) + name + sizes
+    )
     head = local + pieces[0]
     return npy.parse(head, 0, len(head), name="npz", prefix=len(local)), [head, pieces[1]]
 
 
 def write_directory(source: Source, file: IO[bytes]) -> None:
     """End a run of framed members, which `source` reads and `file` appends to, so that it is a zip."""
-    import zipfile
-
-    with zipfile.ZipFile(file, "w") as directory:
-        directory.filelist.extend(local_members(source))
+    start, entries = source.size, []
+    for member in local_members(source):
+        name = member.orig_filename.encode(_encoding(member.flag_bits), "surrogateescape")
+        sizes = struct.pack(
+            "<HHQQQ", _ZIP64_TAG, 24, member.file_size, member.compress_size, member.header_offset
+        )
+        how = _ZIP64_VERSION, member.flag_bits, member.compress_type, 0, _FIRST_DAY
+        fields = member.CRC, _IN_ZIP64, _IN_ZIP64, len(name), len(sizes), 0, 0, 0, 0o600 << 16, _IN_ZIP64
+        entries.append(_CENTRAL.pack(b"PK\1\2", _ON_UNIX | _ZIP64_VERSION, *how, *fields) + name + sizes)
+    count, nbytes = len(entries), sum(map(len, entries))
+    if entries:
+        versions = _ZIP64_VERSION, _ZIP64_VERSION
+        entries.append(struct.pack("<4sQHH8xQQQQ", b"PK\6\6", 44, *versions, count, count, nbytes, start))
+        entries.append(struct.pack("<4s4xQI", b"PK\6\7", start + nbytes, 1))
+    count, nbytes, start = min(count, 0xFFFF), min(nbytes, _IN_ZIP64), min(start, _IN_ZIP64)
+    file.write(b"".join(entries) + struct.pack("<4s4xHHII2x", b"PK\5\6", count, count, nbytes, start))
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:
@@ -144,11 +168,9 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
         name, offset = member.orig_filename, member.header_offset
         key = name.removesuffix(".npy")
         try:
-            if offset < 0 or "\0" in name or not 0 < len(key) <= MAX_KEY // 4:
+            if offset < 0 or "\0" in name or not 0 < len(key) <= _MAX_NAME:
                 raise Damage("has a damaged entry in the zip directory")
-            spelled = name.encode(
-                "cp437" if not (broken or member.flag_bits & 0x800) else "utf-8", "surrogateescape"
-            )
+            spelled = name.encode(_encoding(member.flag_bits), "surrogateescape")
             if source.peek(offset + LOCAL.size, len(spelled)) != spelled:
                 raise Damage(
                     "has another name in the zip directory than in its own header; the file is damaged"

@@ -31,7 +31,7 @@ def _headed(head: bytes, size: int) -> Layout | None:
 
 def sniff(head: bytes, size: int) -> bool:
     # Eight bytes of anything would pass for a header with no rows, but few with so small a width.
-    return (record := _headed(head, size)) is not None and (record.rows > 0 or record.cols < 1 << 16)
+    return (layout := _headed(head, size)) is not None and (layout.rows > 0 or layout.cols < 1 << 16)
 
 
 def _parse(head: bytes, size: int, raw: tuple[str, int] | None) -> Layout:
@@ -65,7 +65,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     )
 
 
-def encode(value: Any, meta: dict[str, Any], raw: tuple[str, int] | None = None) -> Encoded:
+def encode(value: object, meta: dict[str, Any], raw: tuple[str, int] | None = None) -> Encoded:
     """Headerless if `raw` gives the dtype and width, else with the header."""
     array = numeric(value)
     if raw is not None and raw[1] == 1 and array.ndim == 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,7 +15,7 @@ _MIN_COUNT, _MAX_WIDTH = 200, 96
 _CRC_OF_ZEROS = np.array([zlib.crc32(bytes(size)) for size in range(_MAX_WIDTH + 1)], np.uint32)
 
 
-def checksums(pieces: list[bytes]) -> np.ndarray:
+def checksums(pieces: Sequence[bytes]) -> np.ndarray:
     return np.fromiter(map(zlib.crc32, pieces), np.uint32, len(pieces))
 
 

@@ -10,7 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import FormatError, MissingKeyError, UsageError
-from ..formats.kaldi import audio, text
+from ..formats import audio
+from ..formats.kaldi import text
 from ..formats.listing import encode_key
 from ..options import Options, make_options
 from ..reading.archives import open_target

@@ -18,7 +18,7 @@ from ..errors import Damage, FormatError, UsageError, file_error, warn
 from ..formats import lists
 from ..formats.codec import Layout
 from ..formats.kaldi import archive
-from ..formats.kaldi.arrivals import read_in_order
+from ..formats.kaldi.archive import read_in_order
 from ..indexing.scanning import hints_for
 from ..options import Options, make_options
 from ..specifiers import read_specifier

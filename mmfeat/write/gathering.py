@@ -59,5 +59,5 @@ class Gatherer:
             self._partial.append([data], len(data))
         self._held = []
         alike = records.count(records[0]) == len(records)
-        run = runs.Run(data, 0, np.array(key_sizes), records[0] if alike else list(records))
-        runs.list_run(run, self._start, self._listing)
+        run = runs.Run(data, self._start, 0, np.array(key_sizes), records[0] if alike else list(records))
+        run.add_to(self._listing)

@@ -15,8 +15,7 @@ from ..atomic import replacing
 from ..errors import FormatError, TruncatedError, UsageError
 from ..formats import npz
 from ..formats.codec import Layout
-from ..formats.kaldi.archive import BOM
-from ..formats.listing import KEY, MAX_KEY, Hints, Listing, decode_key, encode_key
+from ..formats.listing import BOM, KEY, MAX_KEY, Hints, Listing, decode_key, encode_key
 from ..indexing.catalog import Index, save_scans
 from ..indexing.inputs import find_inputs, one_file
 from ..indexing.scanning import Scan

@@ -1,35 +1,37 @@
 """Kaldi archives and tables (``util/kaldi-table-inl.h``): a key, a space and a record, to the end of the file.
 
 There is no header, count or length, and text and binary records may alternate. A keyless file is one
-record with no key; it takes the file's stem.
+record with no key; it takes the file's stem. `scan` lists a file's records and `read_in_order` hands on a
+stream's, both as the `Scanner` finds them.
 """
 
 from __future__ import annotations
 
+import functools
 import re
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ...errors import Damage, FormatError, Truncated, option
-from ...storage.source import Source
+from ...storage.pipe import PipeSource
+from ...storage.source import Buffer, Source
+from .. import audio, foreign
 from ..codec import Codec, Layout
-from ..listing import KEY, MAX_KEY, Hints, Listing, decode_key
-from . import records, runs
-from .cells import Readings
-from .kinds import Kinds, readings_of
+from ..listing import BOM, KEY, Hints, Listing, decode_key
+from . import matrix, records, runs, text
+from .kinds import WORD_KINDS, Kinds, readings_of
+from .scanner import Parsed, Scanner
 
-BOM = b"\xef\xbb\xbf"
-_ENTRY = re.compile(rb"\s*(?:%s\s*)?(%s)?([ \t]|(?=\r?\n))?" % (BOM, KEY))
-_KEYLESS = re.compile(rb"\0B|(?:%s)?\s*\[[\s\]]|%s|fLaC[\0\x80]|<\w+>\s+<" % (BOM, records.WAVE))
+_KEYLESS = re.compile(rb"""\0B|(?:%s)?\s*\[(?:\]|\s(?!\s*[{"]))|<(?!html)\w+>\s+<""" % BOM)
 _BINARY = re.compile(
-    rb"\s*%s[ \t](?:\0B|RIF[FX]|NPY[\1-\10]|AUDIO[\1-\10]|PKL\x80|%s)" % (KEY, records.FST_MAGIC)
+    rb"\s*%s[ \t](?:\0B|RIF[FX]|NPY[\1-\10]|AUDIO[\1-\10]|PKL\x80|%s)" % (KEY, foreign.FST_MAGIC)
 )
 _BRACKETED = re.compile(rb"\s*%s\s+\[\s" % KEY)
 _TEXT = re.compile(rb"[^\0-\x08\x0e-\x1f\xff]*")
-
-# A run is tried after so many records of one codec. One that ends at once is not tried again for a while.
-_STREAK = 16
-_PAUSE = 500
+_MAX_HELD = 1024
+# Plain records of these sizes go from a pipe straight into their arrays. A larger size may be damage.
+_LEAST_TAKEN, _MOST_TAKEN = 1 << 15, 1 << 28
 
 
 def sniff_binary(head: bytes, size: int) -> bool:
@@ -45,187 +47,158 @@ def sniff_text(head: bytes, size: int) -> bool:
     return bool(_TEXT.fullmatch(head.rstrip(b"\0") if b"\n" in head else head) or _BRACKETED.match(head))
 
 
-def is_keyless(source: Source) -> bool:
+def _is_keyless(source: Source, hints: Hints) -> bool:
+    # The first byte comes first, so that a pipe of keyed records does not wait for more.
+    if hints.kind in WORD_KINDS or source.peek(0, 1) not in b"\0 \t\r\n[Rf\xef<":
+        return False
     head = source.peek(0, 64)
-    return bool(_KEYLESS.match(head)) and not _BINARY.match(head)
+    return audio.sniff(head, 0) or (bool(_KEYLESS.match(head)) and not _BINARY.match(head))
 
 
-def _fit(source: Source, offset: int, record: Layout) -> None:
-    if not source.holds(offset + record.nbytes):
-        raise Truncated(record.nbytes, source.size - offset)
-
-
-def _locate(source: Source, damage: Damage, offset: int, key: bytes | None, is_text: bool) -> FormatError:
-    line = None
-    if is_text and not source.is_pipe:
-        line = 1 + sum(
-            source.read(at, min(offset, at + runs.BYTES)).count(b"\n") for at in range(0, offset, runs.BYTES)
-        )
-    return damage.at(source.path, offset, None if key is None else decode_key(key), line)
-
-
-class Walk:
-    """Steps from record to record, and keeps what the records so far imply for the next."""
-
-    def __init__(self, source: Source, kinds: Kinds) -> None:
-        self.source = source
-        self.kinds = kinds
-        self.pos = 0
-        self._seen_binary = False
-        self._last_codec: Codec | None = None
-        self._runner, self._streak = runs.Runner(), 0
-        self._streak_codec: Codec | None = None
-
-    def _key(self) -> tuple[bytes, int, int] | None:
-        """The next key, the record's offset, and how far before that the key starts."""
-        source, wanted = self.source, self.source.first_read
-        while True:
-            buffer, base = source.ahead(self.pos, wanted)
-            found: Any = _ENTRY.match(buffer, self.pos - base)  # It matches anything.
-            key, separator = found.groups()
-            start, stop = found.span(1)[0], found.end()
-            if key and (separator or (separator is not None and not self._seen_binary)):
-                return key, base + stop, stop - start
-            at_end = stop + (buffer[stop : stop + 1] == b"\r") >= len(buffer)
-            if at_end and base + len(buffer) < source.size:
-                wanted = base + len(buffer) - self.pos + (1 if key else 1 + stop - self.pos + base)
-            elif not key and at_end:
-                return None
-            elif at_end and self.kinds.given in records.WORD_KINDS:
-                return key, base + stop, stop - start
-            else:
-                damage: Damage = Truncated()
-                if key and len(key) == MAX_KEY:
-                    damage = Damage(f"has a key longer than the limit of {MAX_KEY} bytes")
-                elif not at_end:
-                    seen = buffer[start if key else stop : stop + 8][-40:]
-                    damage = Damage(
-                        f"does not start with a key and a space but with {seen!r}; the file is damaged"
-                    )
-                raise _locate(source, damage, base + (start if key else stop), None, not self._seen_binary)
-
-    def step(self) -> tuple[bytes, int, int, Layout | Readings] | None:
-        """The next key, offset, key_distance and record (or its readings, if it has several); None at the end."""
-        if (entry := self._key()) is None:
-            return None
-        key, offset, key_distance = entry
-        source = self.source
-        try:
-            parsed = records.parse_at(source, offset, self.kinds.hint(), keep=key_distance)
-            record = next(iter(parsed.values())) if isinstance(parsed, dict) else parsed
-            self.pos = offset + record.nbytes
-            _fit(source, offset, record)
-            if record.codec.head:
-                self._seen_binary = True
-                # Where gzip says that bytes are missing, a lone list of numbers may be part of another.
-                if (
-                    source.damage
-                    and self.pos == source.size
-                    and offset == key_distance
-                    and record.codec.head < 8
-                ):
-                    raise Truncated
-            elif self.pos == source.size:
-                self._check_last_line(offset)
-            if parsed is not record or record.codec is not self._last_codec:
-                self._admit(parsed, record)
-                self._last_codec = record.codec if parsed is record else None
-        except Damage as damage:
-            is_text = not self._seen_binary and b"\0" < source.peek(offset, 1) < b"\x80"
-            raise _locate(source, damage, offset, key, is_text) from None
-        return key, offset, key_distance, parsed
-
-    def run(self, last: Layout, wanted: int) -> tuple[runs.Run, int] | None:
-        """The records like `last` that lie from `pos` on, and their buffer's offset. Moves nothing."""
-        self._streak = self._streak + 1 if last.codec is self._streak_codec else 0
-        self._streak_codec = last.codec
-        if self._streak < _STREAK or not runs.can_run(last.codec):
-            return None
-        buffer, base = self.source.ahead(self.pos, wanted)
-        run = self._runner.run(buffer, self.pos - base, last)
-        if len(run.key_sizes) < runs.WORTHWHILE:
-            self._streak = -_PAUSE
-        return (run, base) if len(run.key_sizes) else None
-
-    def _admit(self, parsed: Layout | Readings, record: Layout) -> None:
-        kinds, source, readings = self.kinds, self.source, readings_of(parsed)
-        viable = kinds.viable or set()
-        if viable and record.codec.head and not viable & readings.keys() and not source.holds(self.pos + 1):
-            # Cut in the right place, a list of numbers looks like a scalar, and a posterior like a list.
-            if record.codec.kind == "int" or (record.codec.kind == "ints" and "posterior" in viable):
-                raise Truncated
-        if viable and "token" in readings and "token" not in viable and not kinds.given:
-            # Among arrays, a line such as "progress 100" is stray output. Kaldi ends its own with a space.
-            readings.pop("vector", None)
-            if (
-                "int" in readings
-                and "ints" not in viable
-                and not source.peek(self.pos - 3, 3).strip(b"\r\n").endswith(b" ")
-            ):
-                del readings["ints"]
-        kinds.admit(readings)
-
-    def _check_last_line(self, offset: int) -> None:
-        line = self.source.peek(offset, self.pos - offset)
-        if line.endswith((b"\n", b"]")):
-            return
-        may_be_empty = self.kinds.given in records.WORD_KINDS or self.kinds.viable == {"token"}
-        if self._seen_binary or self.source.damage or not (line.strip() or may_be_empty):
-            raise Truncated
-
-
-def keyless_record(source: Source, kind: str | None, key: str) -> tuple[int, Layout]:
-    """The offset and the record of a file that has no key."""
+def _scan_keyless(source: Source, hints: Hints, listing: Listing) -> None:
+    if audio.sniff(source.peek(0, 64), 0):
+        return audio.scan(source, hints, listing)
+    listing.uses_stem = True
     offset = len(BOM) if source.peek(0, 3) == BOM else 0
-    kinds = Kinds(kind)
+    kinds = Kinds(hints.kind)
     try:
         if source.peek(0, 1) == b"<":
             raise Damage("is a Kaldi model, which mmfeat does not read")
-        readings = readings_of(records.parse_at(source, offset, kind, alone=True))
+        readings = readings_of(records.parse_at(source, offset, hints.kind, alone=True))
         kinds.admit(readings)
-        record = readings[kinds.choose(readings)]
-        _fit(source, offset, record)
-        # Audio files carry tags after their samples; anything else there would be a record lost.
-        if not record.codec.is_audio and source.peek(offset + record.nbytes, 4096).strip():
-            raise Damage(f"is followed by more data at byte {offset + record.nbytes}, but has no key")
-        if record.codec.kind in ("int", "real") and not kind:
+        layout = readings[kinds.choose(readings)]
+        # Kaldi ignores what follows. Unless the caller vouches for the format, it could be a record lost.
+        if not hints.is_named and source.peek(offset + layout.nbytes, 4096).strip():
+            raise Damage(f"is followed by more data at byte {offset + layout.nbytes}, but has no key")
+        if layout.codec.kind in ("int", "real") and not hints.kind:
             raise Damage(
                 "is one bare number, as a cut vector would be; if it is whole, "
                 f"pass {option('format', 'int')} or {option('format', 'real')}"
             )
+        return listing.add_from(source, hints.stem, offset, layout)
     except Damage as damage:
-        raise damage.at(source.path, offset, key) from None
-    return offset, record
+        raise damage.at(source.path, offset, hints.stem) from None
 
 
-def _list_records(source: Source, kinds: Kinds, listing: Listing) -> bool:
+def _list_records(source: Source, kinds: Kinds, salvage: bool, listing: Listing) -> bool:
     """False if a later record showed that earlier ones were listed as the wrong kind."""
-    walk, guessed = Walk(source, kinds), set()
-    while entry := walk.step():
-        key, offset, key_distance, record = entry
-        if isinstance(record, dict):
-            kind = kinds.choose(record)
-            guessed.add(kind)
-            record = record[kind]
+    guessed: set[str] = set()
+    for found in Scanner(source, kinds, salvage=salvage, stream=False):
+        if isinstance(found, runs.Run):
+            found.add_to(listing)
+            continue
+        key, offset, key_distance, layout, readings = found
+        if readings:
+            guessed.add(layout.codec.kind)
         if guessed and not guessed <= (kinds.viable or set()):
             return False
-        listing.add(
-            key,
-            offset,
-            record,
-            zlib.crc32(source.peek(offset - key_distance, key_distance + record.codec.head)),
-            key_distance,
-        )
-        if found := walk.run(record, runs.BYTES if record.nbytes < runs.SMALL else 0):
-            walk.pos = runs.list_run(*found, listing)
+        header_crc = zlib.crc32(source.peek(offset - key_distance, key_distance + layout.codec.head))
+        listing.add(key, offset, layout, header_crc, key_distance)
     return True
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:
-    if hints.kind not in records.WORD_KINDS and is_keyless(source):
-        listing.uses_stem = True
-        listing.add_from(source, hints.stem, *keyless_record(source, hints.kind, hints.stem))
+    if _is_keyless(source, hints):
+        return _scan_keyless(source, hints, listing)
+    kinds = Kinds(hints.kind, is_inferred=hints.kind_is_inferred)
+    try:
+        while not _list_records(source, kinds, hints.salvage, listing):
+            listing.clear()
+    finally:  # The records before any damage may be salvaged.
+        if text.REAL_SCALAR in listing.codecs and not hints.kind:
+            listing.replace_codec(text.REAL_SCALAR, text.scalar_codec(text.last_words(source)))
+    return None
+
+
+class Streamed(NamedTuple):
+    """A record of a stream. Its bytes are in `buffer` from `pos`; an array there is for this record alone."""
+
+    key: str
+    offset: int
+    layout: Layout
+    buffer: Buffer
+    pos: int
+
+
+# A named tuple's own constructor would add a quarter to the time that a small record takes.
+_streamed = functools.partial(tuple.__new__, Streamed)
+
+
+def _each_of_run(run: runs.Run) -> Iterator[Streamed]:
+    keys, positions = decode_key(run.keys().packed()).split("\0"), run.positions
+    offsets, buffers = (run.base + positions).tolist(), [run.buffer] * len(run)
+    return map(_streamed, zip(keys, offsets, run.each_layout(), buffers, positions.tolist(), strict=False))
+
+
+def _take_large(scanner: Scanner, source: PipeSource, codec: Codec) -> Iterator[Streamed]:
+    """The large plain records that come next, each in a buffer of its own with its values aligned."""
+    match, head = runs.key_and_header(codec).match, codec.head
+    padding, (buffer, base) = -head % 64, source.ahead(scanner.pos, 0)
+    while found := match(buffer, scanner.pos - base):
+        key, offset = decode_key(found[1]), base + found.end() - head
+        try:
+            layout = matrix.parse(codec, buffer, offset - base, len(buffer))
+            if not _LEAST_TAKEN <= layout.nbytes <= _MOST_TAKEN:
+                return
+            own, (buffer, base) = source.take(offset, layout.nbytes, padding)
+            if own is None:
+                raise Truncated(layout.nbytes, source.size - offset)
+        except Damage as damage:
+            raise damage.at(source.path, offset, key) from None
+        scanner.pos = offset + layout.nbytes
+        yield Streamed(key, offset, layout, own, padding)
+
+
+def _release(
+    held: list[tuple[Parsed, bytes]], kinds: Kinds, scalars: dict[Codec, Codec]
+) -> Iterator[Streamed]:
+    """Settle the kind of the records that were held back. `scalars` keeps how reals in text are read."""
+    layouts = [
+        parsed.readings[kinds.commit(parsed.readings)] if parsed.readings else parsed.layout
+        for parsed, _ in held
+    ]
+    if held and not scalars and layouts[0].codec is text.REAL_SCALAR:
+        scalars[text.REAL_SCALAR] = text.scalar_codec({data.strip() for _, data in held})
+    for (parsed, data), layout in zip(held, layouts, strict=True):
+        codec = scalars.get(layout.codec, layout.codec)
+        yield Streamed(decode_key(parsed.key), parsed.offset, layout._replace(codec=codec), data, 0)
+    held.clear()
+
+
+def read_in_order(source: Source, hints: Hints) -> Iterator[Streamed]:
+    """An archive's records as they arrive, with no index.
+
+    Records of doubtful kind are held back until later ones settle it, or a thousand have not.
+    """
+    if _is_keyless(source, hints):
+        size = 1 << 16
+        while source.holds(size):  # Only its end tells a pipe's size.
+            size *= 2
+        _scan_keyless(source, hints, listing := Listing())
+        offset, layout = listing.first()
+        yield Streamed(hints.stem, offset, layout, source.peek(offset, layout.nbytes), 0)
         return
     kinds = Kinds(hints.kind)
-    while not _list_records(source, kinds, listing):
-        listing.clear()
+    scanner = Scanner(source, kinds, salvage=hints.salvage, stream=True)
+    pipe = source if isinstance(source, PipeSource) and source.can_take and not hints.salvage else None
+    held: list[tuple[Parsed, bytes]] = []
+    scalars: dict[Codec, Codec] = {text.REAL_SCALAR: text.REAL_SCALAR} if hints.kind else {}
+    try:
+        for found in scanner:
+            if isinstance(found, runs.Run):
+                yield from _each_of_run(found)
+                continue
+            key, offset, _, layout, readings = found
+            buffer, base = source.ahead(offset, layout.nbytes)
+            if held or readings:
+                held.append((found, buffer[offset - base : offset - base + layout.nbytes]))
+                if len(held) >= _MAX_HELD or not readings or kinds.settled(readings):
+                    yield from _release(held, kinds, scalars)
+                continue
+            yield Streamed(decode_key(key), offset, layout, buffer, offset - base)
+            if pipe and layout.nbytes >= _LEAST_TAKEN and isinstance(layout.codec, matrix.Plain):
+                yield from _take_large(scanner, pipe, layout.codec)
+    except FormatError:
+        yield from _release(held, kinds, scalars)
+        raise
+    yield from _release(held, kinds, scalars)

@@ -20,17 +20,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import Damage, FormatError, MissingKeyError, Truncated
-from ...kernels.jit import BYTES, dual
+from ...kernels import parsing
 from ...storage.source import Buffer
 from ..codec import Codec, Layout
 from ..listing import decode_key
+from ..sparse import Sparse
 from . import matrix, sparse_matrix
-from .cells import INT
+from .tagged import INT
 
 OPENINGS = (b"<Nnet3Eg> ", b"<Nnet3ChainEg> ")
 _NAME = re.compile(rb"[!-\xff]{0,256}")
 _FST_START = b"\xd6\xfd\xb2\x7e\x10\0\0\0compact_acceptor\x08\0\0\0standard\x02\0\0\0\0\0\0\0"
-_CUT, _DAMAGED = -1, -2
 _NOWHERE = np.empty(0, np.int32)
 
 
@@ -44,33 +44,6 @@ class Supervision(NamedTuple):
     end_to_end: bool
     fsts: tuple[bytes, ...]
     alignment_pdfs: np.ndarray | None
-
-
-@dual(f"int64({BYTES}, int64, int64, int64, int32[::1])", interpret_below=8)
-def _read_indexes(data: Any, at: int, end: int, count: int, out: Any) -> int:
-    """Step over `count` indexes and give their end. Fills `out` unless it is empty."""
-    n = t = x = 0
-    for i in range(count):
-        if at >= end:
-            return _CUT
-        step = data[at]
-        at += 1
-        if step == 127:
-            if at + 15 > end:
-                return _CUT
-            for _ in range(3):
-                if data[at] != 4:
-                    return _DAMAGED
-                value = data[at + 1] + 256 * (data[at + 2] + 256 * (data[at + 3] + 256 * data[at + 4]))
-                n, t, x = t, x, value - (1 << 32) if value >= 1 << 31 else value
-                at += 5
-        else:
-            t += step - 256 if step > 127 else step
-            if 124 < step < 132 or not -(1 << 31) <= t < 1 << 31:
-                return _DAMAGED
-        if len(out):
-            out[3 * i], out[3 * i + 1], out[3 * i + 2] = n, t, x
-    return at
 
 
 class Member:
@@ -95,17 +68,17 @@ class Member:
     def indexes(self) -> np.ndarray:
         """int32, one row (n, t, x) for each row of features."""
         out, data = np.empty(3 * self._count, np.int32), np.frombuffer(self._data, np.uint8)
-        _read_indexes(self._count, data, self._indexes_at, len(data), self._count, out)
+        parsing.read_indexes(self._count, data, self._indexes_at, len(data), self._count, out)
         out.setflags(write=False)
         return out.reshape(-1, 3)
 
     @functools.cached_property
-    def features(self) -> Any:
+    def features(self) -> np.ndarray | Sparse | None:
         if self._features is None:
             return None
-        pos, record = self._features
+        pos, layout = self._features
         try:
-            value = record.decode(self._data, pos)
+            value = layout.decode(self._data, pos)
         except Damage as damage:
             raise FormatError(f"the example's member {self.name!r} {damage}") from None
         if isinstance(value, np.ndarray):
@@ -180,9 +153,9 @@ class _Parser:
         count = self.count(b" <I1V> ")
         member = Member(decode_key(name), self.buffer, self.pos, count)
         work = min(count, self.end - self.pos)
-        self.pos = _read_indexes(work, self._data, self.pos, self.end, count, _NOWHERE)
+        self.pos = parsing.read_indexes(work, self._data, self.pos, self.end, count, _NOWHERE)
         if self.pos < 0:
-            raise Truncated if self.pos == _CUT else Damage(f"has damaged indexes in {member.name!r}")
+            raise Truncated if self.pos == parsing.CUT else Damage(f"has damaged indexes in {member.name!r}")
         return member
 
     def matrix(self) -> tuple[int, Layout]:
@@ -190,12 +163,12 @@ class _Parser:
             raise Truncated
         token = self.buffer[self.pos : self.pos + 3]
         if token == b"SM ":
-            record = sparse_matrix.parse(self.buffer, self.pos, self.end, 0)
+            layout = sparse_matrix.parse(self.buffer, self.pos, self.end, 0)
         elif token in matrix.BARE:
-            record = matrix.parse(matrix.BARE[token], self.buffer, self.pos, self.end)
+            layout = matrix.parse(matrix.BARE[token], self.buffer, self.pos, self.end)
         else:
             raise Damage(f"has {token!r} where an example has a matrix")
-        return self.skip(record.nbytes), record
+        return self.skip(layout.nbytes), layout
 
     def io(self) -> Member:
         member = self.member(b"<NnetIo> ")
@@ -235,8 +208,8 @@ class _Parser:
         member = self.member(b"<NnetChainSup> ")
         member.supervision = self.supervision()
         if self.accept(b"<DW2> "):
-            pos, record = self.matrix()
-            member.weights = record.decode(self.buffer, pos)
+            pos, layout = self.matrix()
+            member.weights = layout.decode(self.buffer, pos)
         elif self.accept(b"<DW> \x01"):
             (count,) = struct.unpack_from("<i", self.buffer, start := self.skip(4))
             self.skip(count)

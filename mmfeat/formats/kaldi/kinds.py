@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from ...errors import Damage, option
 from ..codec import Layout
-from .cells import Readings
+
+Readings = dict[str, Layout]
+"""The records that some bytes could be, by kind, the likeliest first."""
 
 # What `format=` may name.
 KINDS = (
@@ -21,6 +25,21 @@ KINDS = (
     "token",
     "tokens",
 )
+WORD_KINDS = ("token", "tokens")
+# The kinds of scalars and of pairs, by the kind of their dtype.
+SCALAR_KINDS = {"i": "int", "f": "real", "b": "bool"}
+PAIR_KINDS = {"i": "pairs", "f": "real-pairs"}
+# For each kind that a file may have only for lack of evidence, what it could be instead, the widest first.
+_WIDER = {
+    "int": ("token", "posterior", "lists", "real-pairs", "pairs", "vector", "ints", "real"),
+    "real": ("token", "vector"),
+    "bool": ("token",),
+    "ints": ("token", "posterior", "lists", "real-pairs", "pairs", "vector"),
+    "pairs": ("token", "posterior", "lists", "real-pairs"),
+    "real-pairs": ("token",),
+    "vector": ("token", "posterior", "matrix", "real-pairs"),
+    "posterior": ("lists",),
+}
 # A cut or damaged record easily looks like one of the others, so only these may share a file.
 _MIXABLE = frozenset({"matrix", "vector", "ints", "posterior", "other"})
 _BY_FILE_NAME = dict.fromkeys(("text", "utt2spk", "utt2uniq", "utt2lang", "segments"), "token") | {
@@ -40,20 +59,40 @@ def readings_of(parsed: Layout | Readings) -> Readings:
     return parsed if isinstance(parsed, dict) else {parsed.codec.kind: parsed}
 
 
-class Kinds:
-    """The kinds that fit every record so far."""
+def wider_kinds(own: Collection[str], others: Collection[str]) -> list[str]:
+    """The kinds to try for a file whose records read as `own`, in a store whose other files have `others`."""
+    present = {*own, *others}
+    if {"real", "ints"} <= present:
+        present.add("vector")
+    return list(
+        dict.fromkeys(wider for kind in sorted(own) for wider in _WIDER.get(kind, ()) if wider in present)
+    )
 
-    def __init__(self, kind: str | None) -> None:
+
+class Kinds:
+    """The kinds that fit every record so far.
+
+    A `kind` that `is_inferred` from other files must fit the records as they read unaided. One that the
+    caller gave also guides the parser.
+    """
+
+    def __init__(self, kind: str | None, *, is_inferred: bool = False) -> None:
         self.given = kind
+        self._is_inferred = is_inferred
         self.viable = {kind} if kind else None
         self._mixed = False
 
     def hint(self) -> str | None:
         """The kind to tell the parser."""
-        return self.given or ("bool" if self.viable == {"bool"} else None)
+        if self.viable == {"bool"}:
+            return "bool"
+        return None if self._is_inferred else self.given
 
     def admit(self, readings: Readings) -> None:
         """Narrow the kinds down by one more record."""
+        # Four bytes that look like a real are an int only among other ints.
+        if "int" in readings and next(iter(readings)) == "real" and "real" in (self.viable or readings):
+            del readings["int"]
         if self.viable is None:
             self.viable = set(readings)
             return

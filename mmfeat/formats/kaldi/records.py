@@ -13,16 +13,16 @@ import numpy as np
 
 from ...errors import Damage, Truncated, UsageError
 from ...storage.source import Buffer, Source
-from .. import npy
+from .. import audio, npy
 from ..casting import exactly, numeric
 from ..codec import ColumnMajor, Dense, Encoded, Layout, need
-from . import audio, cells, examples, matrix, sparse_matrix, text
-from .cells import Readings
+from ..foreign import FST_MAGIC
+from . import examples, matrix, sparse_matrix, tagged, text
+from .kinds import WORD_KINDS, Readings
 
-FST_MAGIC = b"\xd6\xfd\xb2\x7e"
-WAVE = rb"RIF[FX][\0-\xff]{4}WAVE"
 _UNMARKED = re.compile(
-    rb"(%s)|(NPY[\1-\10])|(AUDIO[\1-\10])|(fLaC[\0\x80])|(PKL\x80)|(%s)" % (WAVE, FST_MAGIC)
+    rb"(?P<wave>%s)|(?P<npy>NPY[\1-\10])|(?P<audio>AUDIO[\1-\10])|(?P<flac>fLaC[\0\x80])|(?P<pickle>PKL\x80)|%s"
+    % (audio.WAVE, FST_MAGIC)
 )
 _CUT_TAG = re.compile(rb"(?:\0|RI?|RIF(?:[FX][\0-\xff]{0,7})?|NP?|NPY|AU?|AUDI?|AUDIO|PK?|PKL)\Z")
 _REFUSED = {
@@ -38,7 +38,6 @@ _REFUSED = {
     b"<": "a Kaldi model",
 }
 _FLOAT32 = np.dtype(np.float32)
-WORD_KINDS = ("token", "tokens")
 
 
 class EmbeddedNpy(Dense, family="embedded-npy"):
@@ -67,12 +66,12 @@ def _marked(
     first = buffer[pos + 2]
     if first in (4, 8):
         if alone and first == 4 and end >= pos + 7:
-            count = cells.INT.unpack_from(buffer, pos + 2)[1]
+            count = tagged.INT.unpack_from(buffer, pos + 2)[1]
             if not final:
                 raise Truncated
             if count > 0 and end - pos == 7 + 4 * count:
-                return Layout(cells.PACKED_INTS, end - pos, count)
-        return cells.parse(buffer, pos, end, final)
+                return Layout(tagged.PACKED_INTS, end - pos, count)
+        return tagged.parse(buffer, pos, end, final, kind)
     start = buffer[pos + 2 : min(end, pos + 34)]
     if start.startswith((b"SV ", b"SM ")):
         return sparse_matrix.parse(buffer, pos, end, 2)
@@ -85,7 +84,7 @@ def _marked(
     # At the end of a file, F is a whole bool but also a cut FM. Only earlier bools make it the former.
     cut = start in (b"F", b"FM", b"FV") and kind != "bool"
     if first in b"TF" and not cut and not start.startswith(b"FP "):
-        return Layout(cells.BOOL, 3)
+        return Layout(tagged.BOOL, 3)
     if any(token.startswith(start) for token in (*matrix.MARKED, *examples.OPENINGS, b"SV ", b"SM ")):
         raise Truncated
     for token, what in _REFUSED.items():
@@ -94,32 +93,32 @@ def _marked(
     raise Damage(f"is of an unknown kind: after the binary marker comes {start[:8]!r}")
 
 
-def _unmarked(which: int, buffer: Buffer, pos: int, end: int, final: bool, alone: bool) -> Layout:
-    if which == 1:
-        return audio.parse_wave(buffer, pos, end, final, alone=alone)
-    if which in (2, 3):
-        at = pos + (4 if which == 2 else 6)
-        start = at + buffer[at - 1]
-        need(pos, start - pos, end)
-        stop = start + int.from_bytes(buffer[at:start], "little")
-        if which == 2:
-            record = _embedded_npy(buffer, pos, end, start - pos)
-        else:
-            need(pos, stop - pos, end)
-            if not re.match(WAVE, buffer[start : min(stop, start + 12)]):
-                return audio.parse_encoded(buffer, pos, stop, "AUDIO")
-            record = audio.parse_wave(buffer, pos, stop, True, alone=True, name="AUDIO")
-        if record.nbytes > stop - pos or (which == 2 and record.nbytes < stop - pos):
-            raise Damage(f"has a length of {stop - start} bytes that does not fit its content")
-        return record._replace(nbytes=stop - pos)
-    if which == 4:
-        if not alone:
+def _embedded(tag: bytes, buffer: Buffer, pos: int, end: int) -> Layout:
+    """kaldiio's NPY or AUDIO record."""
+    at = pos + len(tag) + 1
+    start = at + buffer[at - 1]
+    need(pos, start - pos, end)
+    stop = start + int.from_bytes(buffer[at:start], "little")
+    if tag == b"AUDIO":
+        need(pos, stop - pos, end)
+        return audio.parse_embedded(buffer, pos, stop)
+    layout = _embedded_npy(buffer, pos, end, start - pos)
+    if layout.nbytes != stop - pos:
+        raise Damage(f"has a length of {stop - start} bytes that does not fit its content")
+    return layout
+
+
+def _unmarked(found: re.Match[bytes], buffer: Buffer, pos: int, end: int, final: bool) -> Layout:
+    """Any binary record that does not start with the binary marker."""
+    match found.lastgroup:
+        case "wave":
+            return audio.parse_wave(buffer, pos, end, final)
+        case "npy" | "audio":
+            return _embedded(found[0][:-1], buffer, pos, end)
+        case "flac":
             raise Damage("is bare FLAC, whose end cannot be found inside an archive")
-        if not final:
-            raise Truncated
-        return audio.parse_encoded(buffer, pos, end, "flac")
-    if which == 5:
-        raise Damage("is a pickle, which mmfeat never loads because that would run code")
+        case "pickle":
+            raise Damage("is a pickle, which mmfeat never loads because that would run code")
     what = "a lattice" if b"lattice" in buffer[pos : pos + 48] else "an FST"
     raise Damage(f"is {what}, which mmfeat does not read")
 
@@ -135,14 +134,14 @@ def parse(
     if start[:2] == matrix.MARKER:
         if (codec := matrix.MARKED.get(start[2:])) is None or kind == "bool":
             return _marked(buffer, pos, end, final, kind, alone)
-        record = matrix.parse(codec, buffer, pos, end)
-        if not record.cols and not final:
+        layout = matrix.parse(codec, buffer, pos, end)
+        if not layout.cols and not final:
             need(pos, codec.head + 4, end)  # An empty compressed matrix may have four bytes more.
-        return record
+        return layout
     if kind in WORD_KINDS:
         return text.parse_words(buffer, pos, end, final)
     if found := _UNMARKED.match(buffer, pos, end):
-        return _unmarked(found.lastindex or 0, buffer, pos, end, final, alone)
+        return _unmarked(found, buffer, pos, end, final)
     if _CUT_TAG.match(buffer, pos, end):
         # After other lines, a last one such as "utt9 N" may just lack its newline.
         is_line = buffer[end - 1] == 10 or (
@@ -168,24 +167,24 @@ def parse_at(source: Source, offset: int, kind: str | None, *, alone: bool = Fal
             wanted = max(cut.needed or 2 * (base + end - offset), base + end - offset + 1)
 
 
-def _tagged(tag: bytes, pieces: list[Any], nbytes: int) -> Encoded:
+def _embed(tag: bytes, pieces: list[Any], nbytes: int) -> Encoded:
     length = nbytes.to_bytes(max(1, (nbytes.bit_length() + 7) // 8), "little")
     first = tag + bytes([len(length)]) + length + pieces[0]
-    return _unmarked(2 if tag == b"NPY" else 3, first, 0, len(first), True, False), [first, *pieces[1:]]
+    return _embedded(tag, first, 0, len(first)), [first, *pieces[1:]]
 
 
-def encode_npy(value: Any) -> Encoded:
-    record, pieces = npy.encode(value, {})
-    return _tagged(b"NPY", pieces, record.nbytes)
+def encode_npy(value: object) -> Encoded:
+    layout, pieces = npy.encode(value, {})
+    return _embed(b"NPY", pieces, layout.nbytes)
 
 
-def encode_audio(value: Any, rate: int, **options: Any) -> Encoded:
+def encode_audio(value: object, rate: int, **options: object) -> Encoded:
     file = audio.encode_file(value, rate, **options)
-    return _tagged(b"AUDIO", [file], len(file))
+    return _embed(b"AUDIO", [file], len(file))
 
 
 def encode(
-    value: Any, meta: dict[str, Any], *, compress: int | None = None, as_text: bool = False
+    value: object, meta: dict[str, Any], *, compress: int | None = None, as_text: bool = False
 ) -> Encoded:
     """A wave if `meta` has a rate, else a matrix, a vector or an int vector, by rank and dtype."""
     if type(value) is np.ndarray and value.dtype is _FLOAT32 and not (meta or compress or as_text):
@@ -206,4 +205,4 @@ def encode(
         array = exactly(array, np.float64 if np.result_type(array, np.float32).itemsize > 4 else np.float32)
     if as_text:
         return text.encode(array)
-    return cells.encode_ints(array) if array.dtype.kind == "i" else matrix.encode_plain(array)
+    return tagged.encode_ints(array) if array.dtype.kind == "i" else matrix.encode_plain(array)

@@ -7,8 +7,9 @@ header, and simply ends at anything else, for the parser to look at.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -36,29 +37,59 @@ _LINES: dict[Codec, bytes] = {
 MATRICES = frozenset(matrix.MARKED.values())
 
 
-class Run(NamedTuple):
-    """Records of one codec that follow one another from `start`, each after its key and one space."""
+class Run:
+    """Records of one codec that follow one another in `buffer` from `start`, each after its key and one space.
 
-    buffer: Buffer
-    start: int
-    key_sizes: np.ndarray
-    records: Layout | list[Layout]
-    """One for all, or one each."""
-    sizes: np.ndarray | None = None
-    """The size of each, if the one record does not give it."""
+    `layouts` is one for all, or a list with one each. For lines of text, `nbytes` gives each line's size.
+    `base` is the buffer's offset in the file.
+    """
 
-    def columns(self) -> tuple[Codec, Any, Any, Any]:
-        """The codec, and the size, rows and columns as numbers or sequences."""
-        if isinstance(self.records, Layout):
-            codec, nbytes, rows, cols = self.records
-            return codec, nbytes if self.sizes is None else self.sizes, rows, cols
-        codecs, *others = zip(*self.records, strict=True)
-        sizes, heights, widths = np.array(others, np.int64)
-        return codecs[0], sizes, heights, widths
+    def __init__(
+        self,
+        buffer: Buffer,
+        base: int,
+        start: int,
+        key_nbytes: np.ndarray,
+        layouts: Layout | list[Layout],
+        nbytes: np.ndarray | None = None,
+    ) -> None:
+        self.buffer, self.base, self.layouts = buffer, base, layouts
+        self._start, self._key_nbytes = start, key_nbytes
+        if nbytes is None:
+            sizes = layouts.nbytes if isinstance(layouts, Layout) else [layout.nbytes for layout in layouts]
+            nbytes = np.broadcast_to(np.array(sizes, np.int64), len(key_nbytes))
+        self._nbytes = nbytes
+        stops = start + np.cumsum(key_nbytes + 1 + nbytes)
+        self.positions = stops - nbytes
+        """Where each record is in the buffer."""
+        self.end = base + int(stops[-1] if len(stops) else start)
+        """The offset after the last record."""
 
-    def key_starts(self, nbytes: Any) -> np.ndarray:
-        steps = self.key_sizes + 1 + nbytes
-        return self.start + np.cumsum(steps) - steps
+    def __len__(self) -> int:
+        return len(self._key_nbytes)
+
+    def without_last(self) -> Run:
+        layouts = self.layouts if isinstance(self.layouts, Layout) else self.layouts[:-1]
+        return Run(self.buffer, self.base, self._start, self._key_nbytes[:-1], layouts, self._nbytes[:-1])
+
+    def keys(self) -> Strings:
+        return Strings(self.buffer, self.positions - self._key_nbytes - 1, self._key_nbytes)
+
+    def each_layout(self) -> Iterable[Layout]:
+        """For binary records only, as lines of text differ in size."""
+        return itertools.repeat(self.layouts) if isinstance(self.layouts, Layout) else self.layouts
+
+    def add_to(self, listing: Listing) -> None:
+        layouts = [self.layouts] if isinstance(self.layouts, Layout) else self.layouts
+        codec, key_distances, keys = layouts[0].codec, self._key_nbytes + 1, self.keys()
+        rows = np.zeros(len(self), ROW)
+        rows["offset"], rows["nbytes"] = self.base + self.positions, self._nbytes
+        rows["rows"], rows["cols"] = [layout.rows for layout in layouts], [layout.cols for layout in layouts]
+        rows["codec"] = listing.number(codec)
+        rows["key_distance"], rows["key_nbytes"] = key_distances, self._key_nbytes
+        headers = Strings(self.buffer, self.positions - key_distances, key_distances + codec.head)
+        rows["header_crc"] = headers.checksums()
+        listing.add_run(rows, keys.packed(), keys.checksums())
 
 
 def can_run(codec: Codec) -> bool:
@@ -69,7 +100,8 @@ def _sizes(keys: list[bytes]) -> np.ndarray:
     return np.fromiter(map(len, keys), np.int64, len(keys))
 
 
-def _of_lines(buffer: Buffer, start: int, stop: int, last: Layout) -> Run:
+def _of_lines(buffer: Buffer, start: int, stop: int, last: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The sizes of the keys and of the records, for the lines that read as `last` did."""
     line = _KEY + _LINES[last.codec]
     other = re.compile(rb"\n(?!%s)" % line).search(buffer, start, stop)
     end = other.end() if other and re.compile(line).match(buffer, start, stop) else start
@@ -78,7 +110,7 @@ def _of_lines(buffer: Buffer, start: int, stop: int, last: Layout) -> Run:
     newlines = np.flatnonzero(data[gaps] == 10)
     ends = gaps[newlines]
     key_ends = gaps[np.append(0, newlines + 1)[:-1]]
-    return Run(buffer, start, key_ends - np.append(0, ends + 1)[:-1], last, ends - key_ends)
+    return key_ends - np.append(0, ends + 1)[:-1], ends - key_ends
 
 
 def _free_bytes(codec: Codec) -> slice:
@@ -86,10 +118,10 @@ def _free_bytes(codec: Codec) -> slice:
     return slice(codec.head - 16, codec.head - 8) if isinstance(codec, matrix.Compressed) else slice(0, 0)
 
 
-def _evenly_spaced(buffer: Buffer, start: int, stop: int, record: Layout, header: bytes) -> Run:
-    """The records of one shape whose keys are as long as the first's, and ASCII. NumPy checks them together."""
+def _evenly_spaced(buffer: Buffer, start: int, stop: int, layout: Layout, header: bytes) -> np.ndarray:
+    """As `_of_one_shape`, while keys are ASCII and as long as the first, so that NumPy can check them together."""
     size = buffer.find(b" ", start, min(stop, start + 256)) - start
-    pitch, free = size + 1 + record.nbytes, _free_bytes(record.codec)
+    pitch, free = size + 1 + layout.nbytes, _free_bytes(layout.codec)
     count = (stop - start) // pitch if size > 0 else 0
     if count:
         least = np.frombuffer(bytearray(b"!" * size + b" " + header), np.uint8)
@@ -102,91 +134,80 @@ def _evenly_spaced(buffer: Buffer, start: int, stop: int, record: Layout, header
             if wrong[first := wrong.argmax()]:
                 count = int(first) // len(least)
                 break
-    return Run(buffer, start, np.full(count, size), record)
+    return np.full(count, size)
 
 
-def _of_one_shape(buffer: Buffer, start: int, stop: int, record: Layout, header: bytes) -> Run:
-    even = _evenly_spaced(buffer, start, stop, record, header)
-    if len(even.key_sizes) >= 64:
+def _of_one_shape(buffer: Buffer, start: int, stop: int, layout: Layout, header: bytes) -> np.ndarray:
+    """The sizes of the keys of the records that repeat this layout and header."""
+    even = _evenly_spaced(buffer, start, stop, layout, header)
+    if len(even) >= 64:
         return even
-    free = _free_bytes(record.codec)
+    free = _free_bytes(layout.codec)
     before, after = re.escape(header[: free.start]), re.escape(header[free.stop :])
-    parts = _KEY, before, free.stop - free.start, after, record.nbytes - len(header)
+    parts = _KEY, before, free.stop - free.start, after, layout.nbytes - len(header)
     # The second branch swallows the rest at the first mismatch, and shows as an empty key.
     keys = re.compile(rb"%s%s.{%d}%s.{%d}|.+" % parts, re.DOTALL).findall(buffer, start, stop)
-    return Run(buffer, start, _sizes(keys if all(keys[-1:]) else keys[:-1]), record)
+    return _sizes(keys if all(keys[-1:]) else keys[:-1])
 
 
 @functools.cache
-def front_pattern(codec: Codec) -> re.Pattern[bytes]:
+def key_and_header(codec: Codec) -> re.Pattern[bytes]:
     """Captures a key, and the part of the header that gives the shape."""
     token = re.escape(matrix.MARKER + codec.name.encode() + b" ")
     sizes = rb".{8}(.{8})" if isinstance(codec, matrix.Compressed) else rb"(.{%d})" % (codec.head - 5)
     return re.compile(_KEY + token + sizes, re.DOTALL)
 
 
-def _of_any_shape(buffer: Buffer, start: int, limit: int, codec: Codec, shapes: dict[bytes, Layout]) -> Run:
-    keys, records = [], []
-    match, head, pos, end = front_pattern(codec).match, codec.head, start, len(buffer)
+def _of_any_shape(
+    buffer: Buffer, start: int, limit: int, codec: Codec, shapes: dict[bytes, Layout]
+) -> tuple[np.ndarray, list[Layout]]:
+    """The sizes of the keys and the layouts of up to `limit` records. `shapes` remembers parsed headers."""
+    keys, layouts = [], []
+    match, head, pos, end = key_and_header(codec).match, codec.head, start, len(buffer)
     for _ in range(limit):
         if not (found := match(buffer, pos)):
             break
         key, sizes = found.groups()
         offset = found.end() - head
-        if (record := shapes.get(sizes)) is None:
+        if (layout := shapes.get(sizes)) is None:
             try:
-                record = shapes[sizes] = matrix.parse(codec, buffer, offset, end)
+                layout = shapes[sizes] = matrix.parse(codec, buffer, offset, end)
             except Damage:
                 break
-        pos = offset + record[1]
-        if pos > end or not record[3]:  # An empty matrix may or may not have four bytes more.
+        pos = offset + layout.nbytes
+        if pos > end or not layout.cols:  # An empty matrix may or may not have four bytes more.
             break
         keys.append(key)
-        records.append(record)
-    return Run(buffer, start, _sizes(keys), records)
+        layouts.append(layout)
+    return _sizes(keys), layouts
 
 
-class Runner:
+class RunFinder:
+    """Finds runs in one archive, and remembers which shapes it has met there."""
+
     def __init__(self) -> None:
         self._shapes: dict[Codec, dict[bytes, Layout]] = {}
         self._model: tuple[Layout, bytes] | None = None
 
-    def run(self, buffer: Buffer, start: int, last: Layout) -> Run:
+    def find(self, buffer: Buffer, base: int, start: int, last: Layout) -> Run:
         """The records from `start` that have the codec of the `last` one before it."""
         codec = last.codec
         if codec in _LINES:
-            return _of_lines(buffer, start, min(len(buffer), start + BYTES), last)
+            key_nbytes, nbytes = _of_lines(buffer, start, min(len(buffer), start + BYTES), last)
+            return Run(buffer, base, start, key_nbytes, last, nbytes)
         if self._model is not None and self._model[0] == last:
             stop = min(len(buffer), start + min(16 * BYTES, _MAX_RECORDS * (last.nbytes + 16)))
-            if len((run := _of_one_shape(buffer, start, stop, *self._model)).key_sizes) >= WORTHWHILE:
-                return run
+            if len(key_nbytes := _of_one_shape(buffer, start, stop, *self._model)) >= WORTHWHILE:
+                return Run(buffer, base, start, key_nbytes, last)
         shapes = self._shapes.setdefault(codec, {})
         if len(shapes) > _MAX_SHAPES:
             shapes.clear()
         # Only a short look at first: if all are alike, as embeddings are, there are the faster ways above.
         is_small = last.nbytes < SMALL
         limit = 64 if is_small and len(shapes) < 2 else max(64, min(_MAX_RECORDS, 64 * BYTES // last.nbytes))
-        run = _of_any_shape(buffer, start, limit, codec, shapes)
+        key_nbytes, layouts = _of_any_shape(buffer, start, limit, codec, shapes)
         self._model = None
-        if is_small and len(run.key_sizes) >= WORTHWHILE and run.records.count(last) == len(run.records):
-            offset = start + int(run.key_sizes[0]) + 1
+        if is_small and layouts.count(last) == len(layouts) >= WORTHWHILE:
+            offset = start + int(key_nbytes[0]) + 1
             self._model = last, buffer[offset : offset + codec.head]
-        return run
-
-
-def list_run(run: Run, base: int, listing: Listing) -> int:
-    """Add a run, whose buffer starts at the offset `base`, to the listing. Gives the offset after it."""
-    codec, nbytes, heights, widths = run.columns()
-    starts, key_distances = run.key_starts(nbytes), run.key_sizes + 1
-    rows = np.zeros(len(starts), ROW)
-    rows["offset"], rows["nbytes"] = base + starts + key_distances, nbytes
-    rows["rows"], rows["cols"] = heights, widths
-    rows["codec"], rows["key_distance"], rows["key_nbytes"] = (
-        listing.number(codec),
-        key_distances,
-        run.key_sizes,
-    )
-    rows["header_crc"] = Strings(run.buffer, starts, key_distances + codec.head).checksums()
-    keys = Strings(run.buffer, starts, run.key_sizes)
-    listing.add_run(rows, keys.packed(), keys.checksums())
-    return int(rows["offset"][-1] + rows["nbytes"][-1])
+        return Run(buffer, base, start, key_nbytes, layouts)

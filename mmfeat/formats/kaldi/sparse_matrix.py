@@ -13,51 +13,24 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damage, Truncated
-from ...kernels.jit import BYTES, dual
+from ...kernels import parsing
 from ...storage.source import Buffer
 from ..codec import Codec, Layout, need
 from ..sparse import Sparse
-from .cells import INT
+from .tagged import INT
 
 _NOWHERE = np.empty(0, np.int64)
-_CUT, _DAMAGED = -1, -2
-
-
-@dual(f"UniTuple(int64, 3)({BYTES}, int64, int64, int64, int64[::1], int64[::1])", interpret_below=8)
-def _walk(data: Any, at: int, end: int, rows: int, indptr: Any, places: Any) -> tuple[int, int, int]:
-    """Step over `rows` vectors: their end, width and item count. Fills the arrays unless they are empty."""
-    width = total = 0
-    for row in range(rows):
-        if at + 13 > end:
-            return _CUT, 0, 0
-        dim = data[at + 4] + 256 * (data[at + 5] + 256 * (data[at + 6] + 256 * data[at + 7]))
-        count = data[at + 9] + 256 * (data[at + 10] + 256 * (data[at + 11] + 256 * data[at + 12]))
-        tagged = data[at] == 83 and data[at + 1] == 86 and data[at + 3] == 4 and data[at + 8] == 4
-        if not tagged or count > dim or dim >= 1 << 31 or (row and dim != width):
-            return _DAMAGED, 0, 0
-        width = dim
-        at += 13
-        for _ in range(count):
-            if at + 10 > end:
-                return _CUT, 0, 0
-            if data[at] != 4 or (data[at + 5] != 4 and data[at + 5] != 8):
-                return _DAMAGED, 0, 0
-            if total < len(places):
-                places[total] = at + 1
-            total += 1
-            at += 6 + data[at + 5]
-        if len(indptr):
-            indptr[row + 1] = total
-    return (at if at <= end else _CUT), width, total
 
 
 def _checked_walk(buffer: Buffer, at: int, end: int, rows: int, *arrays: np.ndarray) -> tuple[int, int, int]:
-    result = _walk(min(rows, end - at), np.frombuffer(buffer, np.uint8), at, end, rows, *arrays)
-    if result[0] == _CUT:
+    stop, width, count = parsing.walk_sparse_rows(
+        min(rows, end - at), np.frombuffer(buffer, np.uint8), at, end, rows, *arrays
+    )
+    if stop == parsing.CUT:
         raise Truncated
-    if result[0] == _DAMAGED:
+    if stop == parsing.DAMAGED:
         raise Damage("has a damaged sparse row, or rows of different widths")
-    return result
+    return stop, width, count
 
 
 def _gather(buffer: Buffer, places: np.ndarray, dtype: str) -> np.ndarray:

@@ -14,17 +14,19 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
 
 from ...errors import Damage, Truncated
-from ...storage.source import Buffer
+from ...storage.source import Buffer, Source
 from ..codec import Codec, Encoded, Layout
 from ..listing import decode_key
 from ..sparse import Sparse
-from .cells import PAIR_KINDS, SCALAR_KINDS, Readings, split_lists
-from .numbers import REAL, read_numbers
+from .kinds import PAIR_KINDS, SCALAR_KINDS, Readings
+from .numbers import REAL, as_double, read_numbers
+from .tagged import split_lists
 
 _FLOAT32, _INT32 = np.dtype("<f4"), np.dtype("<i4")
 _OPEN = re.compile(rb"[ \t\r]*(?:\n\s*(?=\[\s))?\[")
@@ -36,6 +38,8 @@ _FST_ARC = re.compile(rb"\n\d+\t\d+\t\S+\t|\n\d+\t\S*,")
 _ZERO_LED = re.compile(rb"0(?<![^\s;]0)\d")
 _STRAY_SIGN = re.compile(rb"[-+](?:(?!\d)|(?<=\d.))")
 _REAL = re.compile(REAL)
+_LAST_WORD = re.compile(rb"[ \t](\S+)[ \t\r]*$", re.MULTILINE)
+_STEP = 1 << 20
 _GROUP = re.compile(rb"\s*(?:dim=(\d{1,9})\s+)?\[([^\[\]]*)\]")
 _SPARSE_ROWS = re.compile(rb"\s*rows=(\d{1,9})(?!\S)")
 
@@ -71,19 +75,38 @@ class TextArray(_Text, family="text"):
         else:
             self.kind = "matrix" if ndim == 2 else "ints" if self.dtype.kind == "i" else "vector"
 
+    def _parse(self, record: bytes, rows: int, cols: int, start: int, stop: int, dtype: np.dtype) -> Any:
+        body = record.strip(b"[] \t\r\n")
+        if self.ndim == 0:
+            return np.bool_(body == b"T") if self.kind == "bool" else read_numbers(body, 1, 1, dtype)[0]
+        if self.ndim == 1:
+            return read_numbers(body, 1, rows, dtype)[start:stop]
+        if stop - start < rows:
+            body = b"\n".join(_rows_of(body)[start:stop])
+        return read_numbers(body, stop - start, cols, dtype, start).reshape(stop - start, cols)
+
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
-        body = bytes(buffer[pos : pos + nbytes]).strip(b"[] \t\r\n")
-        if self.ndim == 0:
-            if self.dtype == bool:
-                return np.bool_(body == b"T")
-            return read_numbers(body, 1, 1, self.dtype)[0]
-        if self.ndim == 1:
-            return read_numbers(body, 1, rows, self.dtype)[start:stop]
-        if stop - start < rows:
-            body = b"\n".join(_rows_of(body)[start:stop])
-        return read_numbers(body, stop - start, cols, self.dtype, start).reshape(stop - start, cols)
+        return self._parse(bytes(buffer[pos : pos + nbytes]), rows, cols, start, stop, self.dtype)
+
+    def decode_block(
+        self,
+        buffer: Buffer,
+        pos: int,
+        nbytes: int,
+        rows: int,
+        cols: int,
+        start: int,
+        left: int,
+        out: np.ndarray,
+    ) -> None:
+        """Text does not say whether it was a float or a double, so for a wide `out` every digit is kept."""
+        is_wide = self.dtype.kind == out.dtype.kind == "f" and out.itemsize > 4
+        dtype = np.dtype(np.float64) if is_wide else self.dtype
+        stop = start + len(out) if self.ndim else 1
+        values = self._parse(bytes(buffer[pos : pos + nbytes]), rows, cols, start, stop, dtype)
+        np.copyto(out, values[:, left : left + out.shape[1]] if self.ndim > 1 else values, "same_kind")
 
 
 class TextPairs(TextArray, family="text-pairs"):
@@ -174,6 +197,7 @@ VECTOR = TextArray.of("text-vector", "<f4", 0, 1)
 INTS = TextArray.of("text-ints", "<i4", 0, 1)
 INT = TextArray.of("text-int", "<i4", 0, 0)
 REAL_SCALAR = TextArray.of("text-real", "<f4", 0, 0)
+_DOUBLE_SCALAR = TextArray.of("text-real", "<f8", 0, 0)
 TOKEN = Token.of("token", "O", 0, 0)
 _TOKENS = Token.of("tokens", "O", 0, 1)
 _BOOL = TextArray.of("text-bool", "?", 0, 0)
@@ -235,11 +259,11 @@ def _bracketed(
     return readings
 
 
-def _bare(line: bytes, nbytes: int) -> Readings:
+def _bare(line: bytes, nbytes: int, kind: str | None) -> Readings:
     words = line.replace(b";", b" ").split()
     count = len(words)
     ints = _all_ints(line)
-    reals = (ints or all(map(_REAL.fullmatch, words))) and not _ZERO_LED.search(line)
+    reals = (ints or all(map(_REAL.fullmatch, words))) and bool(kind or not _ZERO_LED.search(line))
     readings: Readings = {}
     if reals and b";" not in line:
         if count == 1:
@@ -288,7 +312,35 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool, kind: str | None) -> 
         return Layout(TextSparse.of("text-sparse", "<f4", 0, len(shape)), stop - pos, *shape)
     if start.startswith((b"<Nnet", b"<Supervision>", b"<DiscriminativeNnet", b"<RnnlmExample>")):
         raise Damage("is an example in text form; make it binary with nnet3-copy-egs or nnet3-chain-copy-egs")
-    return _bare(line, stop - pos)
+    return _bare(line, stop - pos, kind)
+
+
+def last_words(source: Source) -> set[bytes]:
+    """The different spellings of the values in a table of scalars."""
+    words: set[bytes] = set()
+    rest = b""
+    for at in range(0, source.size, _STEP):
+        lines, _, rest = (rest + source.peek(at, _STEP)).rpartition(b"\n")
+        words.update(_LAST_WORD.findall(lines))
+    return words.union(_LAST_WORD.findall(rest))
+
+
+def scalar_codec(spellings: Set[bytes]) -> Codec:
+    """How to read a table of reals so that values that are written differently stay different.
+
+    A program prints each number in one way, so 19.1 beside 19.10 are labels.
+    """
+    values = np.array([as_double(word) for word in spellings if _REAL.fullmatch(word)])
+    doubles = values[~np.isnan(values)]
+    with np.errstate(over="ignore"):
+        singles = doubles.astype(np.float32)
+    if len(np.unique(doubles.view(np.int64))) < len(doubles):
+        return TOKEN
+    loses = (
+        len(np.unique(singles.view(np.int32))) < len(doubles)
+        or (np.isinf(singles) != np.isinf(doubles)).any()
+    )
+    return _DOUBLE_SCALAR if loses else REAL_SCALAR
 
 
 def whole_numbers(record: bytes) -> np.ndarray | None:

@@ -1,11 +1,11 @@
 """Kaldi's objects made of tagged numbers (``util/kaldi-holder-inl.h``, ``hmm/posterior.cc``).
 
-A cell is ``04`` and an i32 or f32, or ``08`` and an f64. After the marker ``\\0B``:
+A tagged number is ``04`` and an i32 or f32, or ``08`` and an f64. After the marker ``\\0B``:
 
-    scalar             one cell; a bool is the byte T or F instead
-    int vector         n, n cells; in a keyless file also packed, as n and then n bare i32
-    pairs              n, 2n cells
-    vector of vectors  n, n times (m, m cells)
+    scalar             one number; a bool is the byte T or F instead
+    int vector         n, n numbers; in a keyless file also packed, as n and then n bare i32
+    pairs              n, 2n numbers
+    vector of vectors  n, n times (m, m numbers)
     posterior          n, n times (m, m times (id, weight))
 
 Nothing says which of these a record is. No key starts with a tag, so its end is certain; `parse` lists
@@ -22,64 +22,46 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damage, Truncated
-from ...kernels.jit import dual
+from ...kernels import parsing
 from ...storage.source import Buffer, Spans
 from ..codec import Codec, Encoded, Layout, need
 from ..sparse import Sparse
+from .kinds import PAIR_KINDS, SCALAR_KINDS, Readings
 
-Readings = dict[str, Layout]
-"""The records that some bytes could be, by kind, the likeliest first."""
-
-SCALAR_KINDS = {"i": "int", "f": "real", "b": "bool"}
-PAIR_KINDS = {"i": "pairs", "f": "real-pairs"}
-"""The kinds of scalars and of pairs, by the kind of their dtype."""
-
-CELL = np.dtype([("tag", "u1"), ("value", "<i4")])
+_TAGGED_INT = np.dtype([("tag", "u1"), ("value", "<i4")])
 INT = struct.Struct("<Bi")
-_CELLS = re.compile(rb"(?:\x04....|\x08........){1,4096}", re.DOTALL)
+_NUMBERS = re.compile(rb"(?:\x04....|\x08........){1,4096}", re.DOTALL)
 _INT32 = np.dtype("<i4")
 # Read as float32, a smaller magnitude would be subnormal or NaN.
 _SURELY_INT = 1 << 23
 
 
-def read_cells(buffer: Buffer, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-    """Every cell read as an int and as a real. A double's int is -1."""
+def _read_numbers(buffer: Buffer, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every number read as an int and as a real. A double's int is -1."""
     count, rest = divmod(stop - start, 5)
     if not rest and buffer[start:stop:5].count(4) == count:
         ints = np.ndarray(count, _INT32, buffer, start + 1, 5).copy()
         return ints, ints.view("<f4")
-    cells = re.findall(rb"\x04....|\x08........", buffer[start:stop], re.DOTALL)
+    numbers = re.findall(rb"\x04....|\x08........", buffer[start:stop], re.DOTALL)
     return (
-        np.array([INT.unpack(cell)[1] if len(cell) == 5 else -1 for cell in cells], _INT32),
-        np.array([struct.unpack("<xf" if len(cell) == 5 else "<xd", cell)[0] for cell in cells]),
+        np.array([INT.unpack(number)[1] if len(number) == 5 else -1 for number in numbers], _INT32),
+        np.array([struct.unpack("<xf" if len(number) == 5 else "<xd", number)[0] for number in numbers]),
     )
 
 
-@dual("boolean(int32[::1], int64, int64[::1])", interpret_below=32)
-def _find_lists(ints: Any, step: int, heads: Any) -> bool:
-    """Note where each counted list of `step`-cell items starts. True if the last ends with the cells."""
-    at = 1
-    for i in range(len(heads)):
-        if at >= len(ints) or ints[at] < 0:
-            return False
-        heads[i] = at
-        at += 1 + step * ints[at]
-    return at == len(ints)
-
-
 def _lists(ints: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The lists' boundaries among the items, and which cells are items."""
+    """The lists' boundaries among the items, and which numbers are items."""
     if not 0 <= ints[0] < len(ints):
         return None
     heads = np.empty(ints[0], np.int64)
-    if not _find_lists(len(heads), ints, step, heads):
+    if not parsing.find_lists(len(heads), ints, step, heads):
         return None
     is_item = np.ones(len(ints), bool)
     is_item[0] = is_item[heads] = False
     return np.concatenate(([0], np.cumsum(ints[heads]))), is_item
 
 
-def split_lists(values: np.ndarray, bounds: Any) -> tuple[np.ndarray, ...]:
+def split_lists(values: np.ndarray, bounds: list[int]) -> tuple[np.ndarray, ...]:
     values.setflags(write=False)
     return tuple(values[low:high] for low, high in itertools.pairwise(bounds))
 
@@ -142,7 +124,7 @@ class Pairs(Codec, family="pairs"):
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
-        ints, reals = read_cells(buffer, pos + 2, pos + nbytes)
+        ints, reals = _read_numbers(buffer, pos + 2, pos + nbytes)
         return (ints if self.dtype == _INT32 else reals)[1:].reshape(rows, 2)[start:stop]
 
 
@@ -156,7 +138,7 @@ class Lists(Codec, family="lists"):
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
-        ints, _ = read_cells(buffer, pos + 2, pos + nbytes)
+        ints, _ = _read_numbers(buffer, pos + 2, pos + nbytes)
         if (lists := _lists(ints, 1)) is None:
             raise Damage("is no longer a vector of vectors")
         return split_lists(ints[lists[1]], lists[0][start : stop + 1].tolist())
@@ -172,7 +154,7 @@ class Posterior(Codec, family="posterior"):
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
-        ints, reals = read_cells(buffer, pos + 2, pos + nbytes)
+        ints, reals = _read_numbers(buffer, pos + 2, pos + nbytes)
         if (lists := _lists(ints, 2)) is None:
             raise Damage("is no longer a posterior")
         bounds, is_item = lists
@@ -192,20 +174,22 @@ _LISTS = Lists.of("lists", "O", 7, 1)
 _POSTERIOR = Posterior.of("posterior", "<f4", 7, 2)
 
 
-def _int_or_real(ints: np.ndarray, as_int: Readings, as_real: Readings, at_end: bool) -> Readings:
+def _int_or_real(
+    ints: np.ndarray, as_int: Readings, as_real: Readings, at_end: bool, kind: str | None
+) -> Readings:
     """The readings that the bit patterns allow, the likelier first."""
     if next(iter(as_real.values())).codec.dtype.itemsize == 8:
         return as_real
     small = np.abs(ints.astype(np.int64)) < _SURELY_INT
     if small.all():
-        return as_int | as_real
+        return as_int | as_real if kind in as_real or not ints.any() else as_int
     if ints[small].any():  # Ids beside weights: at the end of a file, that is a cut posterior.
         return {} if at_end else as_int
     return as_real | as_int
 
 
-def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Layout | Readings:
-    """Read the cells after the marker at `pos`. Unless `final`, more bytes may follow `end`."""
+def parse(buffer: Buffer, pos: int, end: int, final: bool, kind: str | None) -> Layout | Readings:
+    """Read the numbers after the marker at `pos`. Unless `final`, more bytes may follow `end`."""
     need(pos, 7, end)
     count = INT.unpack_from(buffer, pos + 2)[1]
     stop = pos + 7 + 5 * count
@@ -215,23 +199,23 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Layout | Readings:
         if all_ints and (buffer[pos + 8] or buffer[pos + 7 : stop].count(0) != 4 * count):
             return Layout(INTS, stop - pos, count)
     stop = pos + 2
-    while run := _CELLS.match(buffer, stop, end):
+    while run := _NUMBERS.match(buffer, stop, end):
         stop = run.end()
     if (buffer[stop] in (4, 8)) if stop < end else not final:
         raise Truncated
     nbytes = stop - pos
-    ints, reals = read_cells(buffer, pos + 2, stop)
+    ints, reals = _read_numbers(buffer, pos + 2, stop)
     count, items, all_ints = int(ints[0]), len(ints) - 1, reals.itemsize == 4
     readings: Readings = {}
     if items == count and all_ints:
         readings["ints"] = Layout(INTS, nbytes, count)
     if not items:
         real = Layout(_FLOAT if all_ints else _DOUBLE, nbytes)
-        readings |= _int_or_real(ints, {"int": Layout(_INT, nbytes)}, {"real": real}, False)
+        readings |= _int_or_real(ints, {"int": Layout(_INT, nbytes)}, {"real": real}, False, kind)
     if items == 2 * count:
         int_pairs, real_pairs = (Pairs.of("pairs", dtype.str, 7, 2) for dtype in (ints.dtype, reals.dtype))
         as_int, as_real = Layout(int_pairs, nbytes, count, 2), Layout(real_pairs, nbytes, count, 2)
-        readings |= _int_or_real(ints[1:], {"pairs": as_int}, {"real-pairs": as_real}, stop == end)
+        readings |= _int_or_real(ints[1:], {"pairs": as_int}, {"real-pairs": as_real}, stop == end, kind)
     if (lists := _lists(ints, 2)) and (ids := ints[lists[1]][::2]).min(initial=0) >= 0:
         posterior = {"posterior": Layout(_POSTERIOR, nbytes, count, int(ids.max(initial=-1)) + 1)}
         # Pairs fit whenever half the frames are empty, but would mix ids with weights.
@@ -247,9 +231,9 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool) -> Layout | Readings:
 
 
 def encode_ints(values: np.ndarray) -> Encoded:
-    cells = np.empty(len(values), CELL)
-    cells["tag"], cells["value"] = 4, values
-    return Layout(INTS, 7 + cells.nbytes, len(values)), [
+    numbers = np.empty(len(values), _TAGGED_INT)
+    numbers["tag"], numbers["value"] = 4, values
+    return Layout(INTS, 7 + numbers.nbytes, len(values)), [
         b"\0B" + INT.pack(4, len(values)),
-        cells.view(np.uint8),
+        numbers.view(np.uint8),
     ]
