@@ -92,6 +92,15 @@ def create(path: str, models: set[Access], flags: int = os.O_RDWR) -> int:
     return fd
 
 
+@contextlib.contextmanager
+def writing_errors(path: str) -> Iterator[None]:
+    """Restate the system's refusals in the block as failures to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise error if isinstance(error, Error) else file_error(path, error, "write") from None
+
+
 def scratch_name(path: str) -> str:
     """A unique hidden name beside `path`."""
     folder, name = os.path.split(path)
@@ -132,18 +141,18 @@ def replacing(
     if_absent
         Leave a file that has the name already, and discard the new one. Its `published` tells which happened.
     """
-    scratch = scratch_name(path)
+    scratch, is_renamed = scratch_name(path), False
     try:
-        models = accesses_of([path] if like is None else like)
-        with NewFile(io.FileIO(scratch, "w", opener=lambda name, _: create(name, models))) as file:
-            yield file
-        if if_absent:
-            file.published = _name_if_free(scratch, path)
-        else:
-            os.replace(scratch, path)
-            file.published = True
-    except OSError as error:
-        raise error if isinstance(error, Error) else file_error(path, error, "write") from None
+        with writing_errors(path):
+            models = accesses_of([path] if like is None else like)
+            with NewFile(io.FileIO(scratch, "w", opener=lambda name, _: create(name, models))) as file:
+                yield file
+            if if_absent:
+                file.published = _name_if_free(scratch, path)
+            else:
+                os.replace(scratch, path)
+                file.published = is_renamed = True
     finally:
-        with contextlib.suppress(OSError):
-            os.unlink(scratch)
+        if not is_renamed:
+            with contextlib.suppress(OSError):
+                os.unlink(scratch)

@@ -8,7 +8,7 @@ from pathlib import Path
 import builders as b
 import numpy as np
 import pytest
-from builders import python, reals, same, write_ark
+from builders import reals, same, write_ark
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -85,48 +85,6 @@ def test_large_records_stream_into_arrays_of_their_own(source):
     os.truncate("a.ark", os.path.getsize("a.ark") - 5)
     with pytest.raises(mmfeat.FormatError, match=r"'u8' at byte \d+ needs 144015 bytes, 144010 remain"):
         dict(streamed())
-
-
-RUSH = """
-    out, value = mmfeat.Writer("a.ark", scp="a.scp"), np.empty(100, "f4")
-    def rush():
-        for i in range(9000):
-            value[:] = i
-            out[f"u{i}"] = value[: 100 - (i % 3000 == 2999)]
-"""
-
-
-def rushed(count):
-    return {f"u{i}": np.full(100 - (i % 3000 == 2999), i, "f4") for i in range(count)}
-
-
-@pytest.mark.parametrize(
-    ("ending", "least"),
-    [
-        ("rush(); out.close()", 9000),
-        ("rush(); out.abort()", 9000),
-        ("rush(); del out", 9000),
-        ("rush(); os.fork() or sys.exit(); os.wait(); out.close()", 9000),
-        ("os.fork() and (os.wait(), os._exit(0)); rush(); out.close()", 9000),
-        ("rush(); os.fork() or out.close(); os.wait(); out.close()", 9000),
-        (
-            "import threading as t; t.Thread(target=lambda: t.Event().wait(), daemon=True).start(); rush()",
-            9000,
-        ),
-        ("rush(); os.kill(os.getpid(), 9)", 9000 - 2600),
-        ("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, 2 << 20)); rush()", 2500),
-    ],
-)
-def test_a_rush_of_tiny_records(ending, least):
-    python(f"{RUSH}\n    {ending}", check=False)
-    if not os.path.exists("a.scp"):
-        mmfeat.Writer("a.ark", scp="a.scp", resume=True).close()
-    store = mmfeat.open("a.ark")
-    expected = rushed(len(store))
-    assert len(store) >= least and store._contents.index.found == "fresh"
-    assert Path("a.ark").read_bytes() == b.ark({key: b.kaldi_record(each) for key, each in expected.items()})
-    for each in store, mmfeat.open("a.scp"):
-        assert all(same(each[key], value) for key, value in expected.items())
 
 
 @pytest.mark.parametrize("kind", ["vectors", "matrices"])

@@ -144,12 +144,12 @@ def test_refusals_write_nothing(path, options, key, value, meta, message):
 
 def test_bad_destinations():
     b.write_ark("data.ark", {"k": reals(2)})
-    os.mkfifo("fifo")
     for path, options in (
-        ("fifo", {}),
         ("a.gz", {}),
         ("a.h5", {}),
-        ("ark:-", {}),
+        ("ark:-", {"scp": "a.scp"}),
+        ("-", {"resume": True}),
+        ("scp:a.scp", {}),
         ("out/", {}),
         ("absent/a.ark", {}),
         ("a.ark", {"scp": "a.ark"}),
@@ -160,7 +160,7 @@ def test_bad_destinations():
     ):
         with pytest.raises(mmfeat.Error):
             mmfeat.Writer(path, **options)
-    assert sorted(os.listdir()) == ["data.ark", "fifo"]
+    assert sorted(os.listdir()) == ["data.ark"]
 
 
 def test_scp_is_sorted_and_duplicates_are_refused_at_once():
@@ -195,7 +195,7 @@ def test_two_writers_never_mix(monkeypatch, locks):
     assert not os.path.exists("a.ark") if locks else list(mmfeat.open("a.ark")) == ["two"]
 
 
-@pytest.mark.parametrize("step", range(1, 5))
+@pytest.mark.parametrize("step", range(1, 6))
 def test_a_kill_while_closing_never_leaves_a_wrong_scp(step):
     write("a.ark", {"old": reals(2, 2)}, scp="a.scp")
     code = """
@@ -208,7 +208,7 @@ def test_a_kill_while_closing_never_leaves_a_wrong_scp(step):
     """
     assert python(code, step, check=False).returncode == 9
     archive = mmfeat.open("a.ark")
-    assert list(archive) == (["old"] if step < 3 else ["new-key"])
+    assert list(archive) == (["old"] if step < 4 else ["new-key"])
     assert not os.path.exists("a.scp") or (
         list(mmfeat.open("a.scp")) == list(archive) and not mmfeat.verify("a.scp")
     )

@@ -14,12 +14,13 @@ import numpy as np
 import mmfeat
 
 from .. import parallel
-from ..atomic import replacing
+from ..atomic import writing_errors
 from ..errors import Message, UsageError, printable
 from ..formats.kaldi import records
 from ..formats.lists import NoSuchColumn
 from ..reading.store import Store, contents_of
-from ..write.destinations import Destination, destination, refuse_existing
+from ..write.appending import Appender
+from ..write.destinations import Destination, destination, open_whole, refuse_existing
 from .common import (
     as_json,
     listed_keys,
@@ -127,10 +128,11 @@ def convert(args: Namespace) -> None:
 def _save_stats(args: Namespace, to: Destination, results: dict[str | None, Any]) -> None:
     if to.format == "ark" and not args.by:
         (result,) = results.values()
-        with replacing(os.path.realpath(to.path)) as file:
-            file.writelines(records.encode(result.to_cmvn(), {}, as_text=to.text)[1])
+        layout, pieces = records.encode(result.to_cmvn(), {}, as_text=to.text)
+        with writing_errors(to.path), open_whole(to.path) as file:
+            Appender(file).append(pieces, layout.nbytes)
         return
-    with mmfeat.Writer(to.path, scp=to.scp, text=to.text, format=to.format, index_dir=args.index_dir) as out:
+    with mmfeat.Writer(to, index_dir=args.index_dir) as out:
         for column, result in results.items():
             arrays = (
                 {name: result[name].to_cmvn() for name in sorted(result)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import io
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -173,8 +174,9 @@ def show(args: Namespace) -> None:
 
 def cat(args: Namespace) -> None:
     """Write records to standard output as a Kaldi archive."""
+    from ..write.appending import Appender
     from ..write.copying import StoredRun, archive_records
-    from ..write.sinks import archive_key
+    from ..write.keys import archive_key
 
     if args.text and args.compress:
         raise UsageError("--text and --compress cannot go together")
@@ -185,9 +187,15 @@ def cat(args: Namespace) -> None:
         store = store.subset(keys)
     if sys.stdout.isatty() and not args.text:
         raise UsageError("an archive is binary; send it to a pipe or a file, or add --text")
+    # A terminal gets each record through `write_lines`, which escapes what could control it.
+    shown = io.BytesIO() if sys.stdout.isatty() else None
+    output = Appender(sys.stdout.buffer if shown is None else shown)
     for item in archive_records(contents_of(store), args.compress, args.text):
-        pieces = [item.data] if isinstance(item, StoredRun) else [archive_key(item[0]), b" ", *item[2]]
-        if args.text and sys.stdout.isatty():
-            write_lines(b"".join(pieces).decode("utf-8", "surrogateescape").splitlines())
+        if isinstance(item, StoredRun):
+            output.append([item.data], len(item.data))
         else:
-            sys.stdout.buffer.writelines(pieces)
+            key, layout, pieces = item
+            output.append_record(archive_key(key), layout, pieces)
+        if shown is not None:
+            write_lines(shown.getvalue().decode("utf-8", "surrogateescape").splitlines())
+            shown.truncate(shown.seek(0))

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .. import formats, parallel
-from ..atomic import scratch_name
-from ..errors import UsageError, warn
-from ..indexing import sidecar
-from ..indexing.inputs import SUFFIX
+from ..errors import UsageError, option, warn
 from ..options import Path
 from ..progress import Progress
 from ..reading.contents import Contents
 from ..reading.opening import as_contents
 from ..write.copying import StoredRun, archive_record, archive_records, array_of
 from ..write.destinations import WRITABLE, Destination, check_scp, destination, refuse_existing
+from ..write.keys import SortedKeys
+from ..write.partial import files_in
+from ..write.splitting import part_paths, publish_parts, staged_parts
 from ..write.writer import Writer
-from .indexing import export_scp
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -51,19 +48,22 @@ def _copy_arrays(contents: Contents, writer: Writer, compress: int | None, dtype
         warn(f"{writer.path}: the {writer.format} format has no place for the records' {min(lost)}")
 
 
-def _write_part(settings: dict[str, Any], dtype: Any, task: tuple[Contents, str]) -> None:
-    contents, path = task
+def _write_part(
+    settings: dict[str, Any], dtype: Any, give_keys: bool, task: tuple[Contents, Destination]
+) -> SortedKeys | None:
+    contents, to = task
     compress = settings["compress"]
     settings = settings | {"compress": compress or None}
-    writer = Writer(path, **settings)
+    writer = Writer(to, **settings)
     try:
         copy = _copy_to_archive if writer.format == "ark" and not writer.is_folder else _copy_arrays
-        with Progress(os.path.basename(path), len(contents), " records") as progress:
+        with Progress(os.path.basename(to.path), len(contents), " records") as progress:
             for done in copy(contents, writer, compress, dtype):
                 progress.reach(done)
         writer.close()
     finally:
         writer.abort(keep=False)
+    return writer.sorted_keys() if give_keys else None
 
 
 def _check_keys_survive(contents: Contents, to: Destination, split: int | None) -> None:
@@ -79,41 +79,11 @@ def _check_keys_survive(contents: Contents, to: Destination, split: int | None) 
 
 def _check_nothing_stale(contents: Contents, folder: str, suffix: str) -> None:
     """Files of an earlier conversion must not pass for part of this one."""
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+    for name in files_in(folder):
         if name.endswith(suffix) and name.removesuffix(suffix) not in contents:
             raise UsageError(
                 f"{folder}: {name} would be left among the new files; remove it, or write elsewhere"
             )
-
-
-def _write_split(
-    contents: Contents,
-    paths: list[str],
-    scp: str | None,
-    write: Any,
-    executor: Executor | None,
-    index_dir: str | None,
-) -> None:
-    """Old parts, which may be the source, stay until every new one is whole."""
-    finals = list(map(os.path.realpath, paths))
-    staged = list(map(scratch_name, finals)) if any(map(os.path.exists, finals)) else finals
-    tasks = [(contents.shard(i, len(paths)), path) for i, path in enumerate(staged)]
-    try:
-        list(parallel.run(write, tasks, executor, "converting"))
-        if scp and os.path.exists(scp):
-            os.unlink(os.path.realpath(scp))
-        for old, new in zip(staged, finals, strict=True):
-            if old != new and os.path.exists(new):
-                shutil.copymode(new, old)
-            os.replace(old, new)
-    finally:
-        for path in staged if staged != finals else ():
-            for leftover in path, *sidecar.places(path + SUFFIX, index_dir):
-                with contextlib.suppress(OSError):
-                    os.unlink(leftover)
-    parts = [as_contents(path, index_dir=index_dir) for path in paths]
-    if scp is not None:
-        export_scp(parts, scp, sort=True)
 
 
 def convert(
@@ -159,25 +129,29 @@ def convert(
     contents = contents if keys is None else contents.subset(keys)
     to = destination(path, scp, text, format, raw)
     _check_keys_survive(contents, to, split)
-    if split is not None and (not isinstance(split, int) or split < 1 or to.is_folder):
-        raise UsageError(f"split={split!r} must be a positive number of files, and cannot go with a folder")
-    stem, ending = os.path.splitext(to.path)
-    paths = [f"{stem}.{number}{ending}" for number in range(1, split + 1)] if split else [to.path]
+    if split is not None and (not isinstance(split, int) or split < 1 or to.is_folder or to.is_stream):
+        raise UsageError(
+            f"{option('split', split)} must be a positive number of files, and cannot go with a folder or a pipe"
+        )
+    paths = part_paths(to.path, split) if split else [to.path]
     if not overwrite:
         refuse_existing([*paths, to.scp])
     if to.is_folder:
         _check_nothing_stale(contents, to.path, suffix or WRITABLE[to.format].suffix)
     index_dir = contents.index.options.index_dir
-    settings = {"compress": compress, "text": to.text, "format": to.format, "raw": raw, "suffix": suffix}
-    settings["index_dir"] = index_dir
+    settings = {"compress": compress, "raw": raw, "suffix": suffix, "index_dir": index_dir}
     if split is None:
-        _write_part(settings | {"scp": to.scp}, dtype, (contents, to.path))
+        _write_part(settings, dtype, False, (contents, to))
         return paths
     if to.scp is not None:
         if to.format != "ark":
-            raise UsageError(f"{to.path}: scp= is for Kaldi archives")
+            raise UsageError(f"{to.path}: {option('scp')} is for Kaldi archives")
         check_scp(to.scp, paths)
-    _write_split(
-        contents, paths, to.scp, functools.partial(_write_part, settings, dtype), executor, index_dir
-    )
+    write = functools.partial(_write_part, settings, dtype, to.scp is not None)
+    with staged_parts(paths, index_dir) as staged:
+        tasks = [
+            (contents.shard(i, split), to._replace(path=path, scp=None)) for i, path in enumerate(staged)
+        ]
+        part_keys = list(parallel.run(write, tasks, executor, "converting"))
+        publish_parts(staged, paths, to.scp, part_keys, index_dir)
     return paths

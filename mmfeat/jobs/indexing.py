@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..atomic import replacing
 from ..errors import UsageError
 from ..formats.lists import location_of
 from ..indexing.table import DATA
@@ -17,7 +16,8 @@ from ..options import Path, make_options
 from ..reading.contents import Contents
 from ..reading.opening import open_with
 from ..reading.store import Store
-from ..write.destinations import check_scp
+from ..write.destinations import as_location, check_scp
+from ..write.scp import write_scp
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -38,7 +38,7 @@ def index(source: Any, *, scp: Path | None = None, executor: Executor | None = N
     contents = open_with(source, make_options(**options), executor)
     contents.reader.resolved(executor)
     if scp is not None:
-        export_scp([contents], os.fsdecode(scp))
+        export_scp(contents, scp)
     return Store(contents)
 
 
@@ -71,9 +71,8 @@ def _scp_lines(contents: Contents) -> Iterator[bytes]:
                 raise UsageError(f"the key {key!r} holds whitespace, so no scp can name it")
 
 
-def export_scp(parts: list[Contents], scp: str, *, sort: bool = False) -> None:
-    inputs = [part.index.inputs for part in parts]
-    check_scp(scp, (each.path(number) for each in inputs for number in range(len(each.names))))
-    lines: Iterable[bytes] = (line for part in parts for line in _scp_lines(part))
-    with replacing(os.path.realpath(scp)) as file:
-        file.writelines(sorted(lines) if sort else lines)
+def export_scp(contents: Contents, scp: Path) -> None:
+    location, inputs = as_location(scp), contents.index.inputs
+    archives = [inputs.path(number) for number in range(len(inputs.names))]
+    check_scp(location, archives)
+    write_scp(location, _scp_lines(contents), archives)

@@ -5,24 +5,23 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import pathlib
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from ..atomic import replacing
-from ..errors import UsageError
+from ..atomic import writing_errors
+from ..errors import UsageError, marked
 from ..formats.codec import Layout
 from ..formats.kaldi import matrix, records
 from ..formats.listing import decode_key
 from ..formats.lists import location_of
-from ..write.destinations import check_scp
-from ..write.sinks import archive_key
-from .files import check_endian, open_like_kaldi, parse_specifier
+from ..write.appending import Appender
+from ..write.destinations import as_location, check_scp, open_whole, refuse_protected
+from ..write.keys import archive_key
+from ..write.streams import is_stream
+from .files import check_endian, parse_specifier
 
-# One write of a copy that is still in the processor's cache is quicker than two.
-_JOIN_BELOW = 1 << 20
 _SEQUENCE = tuple | list
 _NO_META: dict[str, Any] = {}
 
@@ -65,23 +64,23 @@ def _encode(
 
 
 def _is_plain_file(target: Any) -> bool:
-    if not isinstance(target, str | os.PathLike) or (
-        isinstance(target, str) and (target == "-" or target.lstrip().startswith("|"))
-    ):
-        return False
-    return os.path.isfile(target) or not os.path.exists(target)
+    return isinstance(target, str | os.PathLike) and not is_stream(as_location(target))
 
 
 def _open(stack: contextlib.ExitStack, target: Any, how: str) -> Any:
     """`how` is append, whole (named when complete) or growing. Views of a replaced file stay valid."""
-    if how == "append" or not _is_plain_file(target):
-        return stack.enter_context(open_like_kaldi(target, "ab" if how == "append" else "wb"))
-    path = os.path.realpath(target)
-    if how == "whole":
-        return stack.enter_context(replacing(path))
-    with replacing(path):
-        pass
-    return stack.enter_context(open_like_kaldi(pathlib.Path(path), "ab"))
+    if not isinstance(target, str | os.PathLike):
+        return target
+    location = as_location(target)
+    with writing_errors(location):
+        if isinstance(target, str) and location.endswith("|"):
+            raise UsageError(f"{target!r}: a command to write to starts with '|'")
+        if how == "whole" or is_stream(location):
+            return stack.enter_context(open_whole(location))
+        if how == "growing":
+            with open_whole(location):
+                pass
+        return stack.enter_context(open(location, "ab"))
 
 
 def _binary(file: Any) -> Any:
@@ -101,20 +100,22 @@ class _Output:
         name = ark if isinstance(ark, str | os.PathLike) else getattr(ark, "name", None)
         if scp is not None and (not _is_plain_file(name) or str(name).startswith("<")):
             raise UsageError("an scp can point only into an archive that is a file with a name")
-        if _is_plain_file(scp):
-            check_scp(os.fspath(scp), [str(name)])
+        if isinstance(scp, str | os.PathLike):
+            check_scp(as_location(scp), [str(name)])
+        if _is_plain_file(ark):
+            refuse_protected(os.fspath(ark))  # Before the old scp is emptied.
         # Closed last to first: the old scp goes, then the archive takes its name, then the new scp.
         with contextlib.ExitStack() as stack:
             self._scp = None if scp is None else _open(stack, scp, how)
-            self._ark = _binary(_open(stack, ark, how))
+            self._ark = Appender(_binary(_open(stack, ark, how)))
             if how == "whole" and _is_plain_file(scp) and _is_plain_file(ark):
                 stack.push(lambda failed, *_: self._retire(scp) if failed is None else None)
             if scp is not None:
-                self._location, self._offset = location_of(os.fspath(name)), self._ark.tell()  # type: ignore[arg-type]
+                self._location, self._ark.size = location_of(str(name)), self._ark.file.tell()
             self.stack = stack.pop_all()
 
     def _retire(self, scp: Any) -> None:
-        self._ark.flush()
+        self._ark.file.flush()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.realpath(scp))
 
@@ -127,17 +128,13 @@ class _Output:
             else:
                 record, pieces = records.encode(value, _NO_META)
         except UsageError as error:
-            raise UsageError(f"the value of {key!r} {error}") from None
-        if record.nbytes < _JOIN_BELOW:
-            self._ark.write(b"".join((name, b" ", *pieces)))
-        else:
-            self._ark.writelines((name, b" ", *pieces))
+            raise UsageError(f"the value of {key!r} {marked(error)}") from None
+        offset = self._ark.append_record(name, record, pieces)
         if self._scp is not None:
-            line = b"%s %s:%d\n" % (name, self._location, self._offset + len(name) + 1)
+            line = b"%s %s:%d\n" % (name, self._location, offset)
             self._scp.write(decode_key(line) if isinstance(self._scp, io.TextIOBase) else line)
-            self._offset += len(name) + 1 + record.nbytes
         if self._flush:
-            for file in filter(None, (self._ark, self._scp)):
+            for file in filter(None, (self._ark.file, self._scp)):
                 file.flush()
 
 
@@ -167,9 +164,9 @@ def save_mat(fname: Any, array: Any, endian: str = "<", compression_method: int 
     try:
         record, pieces = _encode(array, False, compression_method, None, None)
     except UsageError as error:
-        raise UsageError(f"{fname}: the array {error}") from None
+        raise UsageError(f"{fname}: the array {marked(error)}") from None
     with contextlib.ExitStack() as stack:
-        _binary(_open(stack, fname, "whole")).writelines(pieces)
+        Appender(_binary(_open(stack, fname, "whole"))).append(pieces, record.nbytes)
     return record.nbytes
 
 
@@ -195,6 +192,10 @@ class WriteHelper:
         self._output.write(key, array, self._how)
 
     __setitem__ = __call__
+
+    @property
+    def closed(self) -> bool:
+        return self._output is None
 
     def __enter__(self) -> Self:
         return self
