@@ -247,6 +247,7 @@ def test_resume_from_any_byte(path, options, values):
     whole, store = Path(path).read_bytes(), mmfeat.open(path)
     ends = [store.info(key).offset + store.info(key).nbytes for key in store]
     for cut in range(len(whole) + 1):
+        os.unlink(path)
         Path(path + ".partial").write_bytes(whole[:cut])
         with mmfeat.Writer(path, resume=True, **options) as out:
             assert len(out) == sum(end <= cut for end in ends), cut

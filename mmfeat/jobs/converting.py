@@ -17,7 +17,7 @@ from ..write.copying import StoredRun, archive_record, archive_records, array_of
 from ..write.destinations import WRITABLE, Destination, check_scp, destination, refuse_existing
 from ..write.keys import SortedKeys
 from ..write.partial import files_in
-from ..write.splitting import part_paths, publish_parts, staged_parts
+from ..write.splitting import part_paths, publish_parts, staged_parts, surplus_parts
 from ..write.writer import Writer
 
 if TYPE_CHECKING:
@@ -147,11 +147,12 @@ def convert(
         if to.format != "ark":
             raise UsageError(f"{to.path}: {option('scp')} is for Kaldi archives")
         check_scp(to.scp, paths)
+    surplus = surplus_parts(to.path, split)
     write = functools.partial(_write_part, settings, dtype, to.scp is not None)
     with staged_parts(paths, index_dir) as staged:
         tasks = [
             (contents.shard(i, split), to._replace(path=path, scp=None)) for i, path in enumerate(staged)
         ]
         part_keys = list(parallel.run(write, tasks, executor, "converting"))
-        publish_parts(staged, paths, to.scp, part_keys, index_dir)
+        publish_parts(staged, paths, surplus, to.scp, part_keys, index_dir)
     return paths

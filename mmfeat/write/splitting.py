@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..atomic import replacing, scratch_name, writing_errors
 from ..errors import UsageError
@@ -19,23 +20,41 @@ from .scp import scp_lines, write_scp
 
 
 def part_paths(path: str, count: int) -> list[str]:
-    """The names of the parts. A part of another split that would pass for one of them is an error."""
     stem, ending = os.path.splitext(path)
-    paths = [f"{stem}.{number}{ending}" for number in range(1, count + 1)]
+    return [f"{stem}.{number}{ending}" for number in range(1, count + 1)]
+
+
+def surplus_parts(path: str, count: int) -> list[str]:
+    """The further parts of an earlier, larger split, which go when it is replaced.
+
+    Any other file that would pass for a part is an error, since nothing says that it is ours to delete.
+    """
+    stem, ending = os.path.splitext(path)
     folder, base = os.path.split(stem)
     is_part = re.compile(rf"{re.escape(base)}\.[0-9]+{re.escape(ending)}").fullmatch
     with writing_errors(path):
         found = set(filter(is_part, os.listdir(folder or ".")))
-    if others := sorted(found - set(map(os.path.basename, paths))):
+    surplus = list(itertools.takewhile(os.path.lexists, part_paths(path, len(found))))[count:]
+    if others := sorted(found - set(map(os.path.basename, part_paths(path, count) + surplus))):
         raise UsageError(
             f"{path}: {', '.join(others[:3])}{' and more' * (len(others) > 3)} would be left among the "
-            f"{count} new parts; remove the old parts, or choose another name"
+            f"{count} new parts; remove that, or choose another name"
         )
-    return paths
+    for part in surplus:
+        refuse_protected(part)
+        if os.path.isdir(part):
+            raise UsageError(f"{part}: this folder would be left among the new parts; choose another name")
+    return surplus
 
 
 def _sidecar_places(path: str, index_dir: str | None) -> Iterator[str]:
     return sidecar.places(path + SUFFIX, index_dir)
+
+
+def _delete(paths: Iterable[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
 
 
 @contextlib.contextmanager
@@ -55,14 +74,12 @@ def staged_parts(paths: Sequence[str], index_dir: str | None) -> Iterator[list[s
         yield staged
     finally:
         for path in staged:
-            for leftover in path, *_sidecar_places(path, index_dir):
-                with contextlib.suppress(OSError):
-                    os.unlink(leftover)
+            _delete([path, *_sidecar_places(path, index_dir)])
 
 
-def _swap(staged: Sequence[str], finals: Sequence[str]) -> None:
+def _swap(staged: Sequence[str], finals: Sequence[str], surplus: Sequence[str]) -> None:
     """All old parts step aside before a new one comes, so that not even a kill leaves a mixture."""
-    asides = [(final, free_name(final, "kept")) for final in finals if os.path.exists(final)]
+    asides = [(final, free_name(final, "kept")) for final in (*finals, *surplus) if os.path.lexists(final)]
     moves = [*asides, *zip(staged, finals, strict=True)]
     begun = 0
     try:
@@ -71,7 +88,7 @@ def _swap(staged: Sequence[str], finals: Sequence[str]) -> None:
             os.rename(source, target)
     except BaseException:
         for source, target in reversed(moves[:begun]):
-            if not os.path.exists(source):
+            if not os.path.lexists(source):
                 os.rename(target, source)
         raise
     for _, aside in asides:
@@ -81,6 +98,7 @@ def _swap(staged: Sequence[str], finals: Sequence[str]) -> None:
 def publish_parts(
     staged: Sequence[str],
     paths: Sequence[str],
+    surplus: Sequence[str],
     scp: str | None,
     keys: Sequence[SortedKeys],
     index_dir: str | None,
@@ -89,10 +107,12 @@ def publish_parts(
     finals = list(map(os.path.realpath, paths))
     with writing_errors(paths[0]):
         if scp is None:
-            _swap(staged, finals)
+            _swap(staged, finals, surplus)
         else:
             lines = scp_lines(list(zip(map(location_of, paths), keys, strict=True)))
-            write_scp(scp, lines, staged, lambda: _swap(staged, finals))
+            write_scp(scp, lines, staged, lambda: _swap(staged, finals, surplus))
+    for part in surplus:
+        _delete(_sidecar_places(os.path.abspath(part), index_dir))
     for old, new in zip(staged, map(os.path.abspath, paths), strict=True):
         for places in zip(_sidecar_places(old, index_dir), _sidecar_places(new, index_dir), strict=True):
             with contextlib.suppress(OSError):  # A part without a sidecar gets one when it is opened.
