@@ -20,35 +20,35 @@ from .errors import (
 )
 from .formats.kaldi.examples import Example
 from .formats.sparse import Sparse
+from .handles import Info, LazyArray
+from .opening import open
 from .parallel import get_threads, set_threads
-from .reading.handles import Info, LazyArray
-from .reading.opening import open
-from .reading.store import Store
+from .store import Store
 
 if TYPE_CHECKING:
     from .jobs.converting import convert
     from .jobs.indexing import index
     from .jobs.statistics import stats
     from .jobs.verifying import Problem, verify
+    from .joining import Join, join, open_joined
     from .moments import Stats
-    from .reading.joins import Join, join, open_joined
-    from .reading.streaming import stream
+    from .streaming import stream
     from .write.writer import Writer
 
 __version__ = "0.1.0"
 
 # Loaded on first use, so that a program that only reads starts quickly.
 _LAZY = {
-    "Join": "reading.joins",
+    "Join": "joining",
     "Problem": "jobs.verifying",
     "Stats": "moments",
     "Writer": "write.writer",
     "convert": "jobs.converting",
     "index": "jobs.indexing",
-    "join": "reading.joins",
-    "open_joined": "reading.joins",
+    "join": "joining",
+    "open_joined": "joining",
     "stats": "jobs.statistics",
-    "stream": "reading.streaming",
+    "stream": "streaming",
     "verify": "jobs.verifying",
 }
 

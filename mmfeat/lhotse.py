@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .errors import StaleIndexError, require
-from .formats.listing import encode_key
-from .reading.contents import Contents
-from .reading.copies import read
-from .reading.locations import place_at
-from .reading.opening import as_contents
+from .locations import read_at
+from .opening import as_store
+from .outputs import read_array
+from .store import Store
 
 if TYPE_CHECKING:
     from lhotse.features import io as backends
@@ -27,8 +26,8 @@ _LOCATION = re.compile(r".*(?::\d+|\]|\|)\Z", re.DOTALL)
 
 
 @functools.lru_cache(maxsize=1024)
-def _opened(path: str, cwd: str) -> Contents:
-    return as_contents(path)
+def _opened(path: str, cwd: str) -> Store:
+    return as_store(path)
 
 
 @backends.register_reader
@@ -49,13 +48,13 @@ class MmfeatReader(backends.FeaturesReader):
     ) -> np.ndarray:
         path, rows = self.storage_path, (left_offset_frames, right_offset_frames)
         if self._is_location():
-            return read(place_at(path, encode_key(key)), *rows, self.dtype, None)
+            return read_at(path, lambda record: read_array(record, *rows, self.dtype), key)
         name = path, "" if path.startswith("/") else os.getcwd()
         try:
-            return read(_opened(*name).place(key), *rows, self.dtype, None)
+            return read_array(_opened(*name).record(key), *rows, self.dtype)
         except StaleIndexError:
             _opened.cache_clear()  # A manifest names files, not versions of them.
-            return read(_opened(*name).place(key), *rows, self.dtype, None)
+            return read_array(_opened(*name).record(key), *rows, self.dtype)
 
     def _is_location(self) -> bool:
         return bool(_LOCATION.match(self.storage_path))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .errors import UsageError
+from .errors import UsageError, option
 from .formats import FORMATS, LISTS
 from .formats.kaldi.kinds import KINDS
 from .formats.lists import COLUMNS
@@ -19,7 +19,7 @@ _CHOICES = {
     "column": (None, *COLUMNS),
     "keys": ("record", "stem", "path"),
     "duplicates": ("error", "first", "last"),
-    "io": ("mmap", "pread"),
+    "io": ("auto", "mmap", "pread"),
 }
 
 
@@ -37,11 +37,16 @@ class Options(NamedTuple):
     salvage: bool = False
     duplicates: str = "error"
     allow_pipes: bool = False
-    io: str = "mmap"
+    io: str = "auto"
+    thorough: bool = False
+    """For `verify` alone: an archive is scanned in any doubt about an scp's line, however large it is."""
 
     @property
     def kind(self) -> str | None:
         return self.format if self.format in KINDS else None
+
+
+_NAMES = [name for name in Options._fields if name not in ("cwd", "thorough")]
 
 
 def checked_raw(raw: Any) -> tuple[str, int]:
@@ -58,14 +63,12 @@ def checked_raw(raw: Any) -> tuple[str, int]:
 
 
 def make_options(**given: Any) -> Options:
-    if unknown := given.keys() - set(Options._fields[1:]):
-        raise UsageError(
-            f"there is no option {min(unknown)!r}; the options are {', '.join(Options._fields[1:])}"
-        )
+    if unknown := given.keys() - set(_NAMES):
+        raise UsageError(f"there is no option {min(unknown)!r}; the options are {', '.join(_NAMES)}")
     for name, choices in _CHOICES.items():
         if name in given and given[name] not in choices:
             raise UsageError(
-                f"{name}={given[name]!r} is unknown; choose from {', '.join(filter(None, choices))}"
+                f"{option(name, given[name])} is unknown; choose from {', '.join(filter(None, choices))}"
             )
     if given.get("raw") is not None:
         given["raw"] = checked_raw(given["raw"])

@@ -1,39 +1,48 @@
-"""Running a function over many tasks: on the caller's executor, or on our few threads."""
+"""Running a job's tasks on the caller's executor, and how many threads one batch may use."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .errors import UsageError
 from .progress import Progress
+from .storage.overlap import MAX_THREADS, overlapped
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor, ThreadPoolExecutor
+    from concurrent.futures import Executor
 
 T = TypeVar("T")
 
-MAX_THREADS = 64
 _DEFAULT_THREADS = 4
 _MAX_SUBMITTED = 1024
 
 _threads: int | None = None
-_pool: ThreadPoolExecutor | None = None
 
 
 def _run_all(function: Callable[[Any], T], tasks: Sequence[Any]) -> list[T]:
     return [function(task) for task in tasks]
 
 
-def run(function: Callable[[Any], T], tasks: Sequence[Any], executor: Executor | None, label: str) -> Any:
-    """Yield `function(task)` in the tasks' order, so that a merge gives the same result anywhere."""
+def run(
+    function: Callable[[Any], T],
+    tasks: Sequence[Any],
+    executor: Executor | None,
+    label: str,
+    *,
+    overlap: bool = False,
+) -> Iterator[T]:
+    """Yield `function(task)` in the tasks' order, so that a merge gives the same result anywhere.
+
+    With `overlap` and no executor, tasks that wait for storage run side by side on threads.
+    """
     with Progress(label, len(tasks), " parts") as progress:
         progress.visible &= len(tasks) > 1
         if executor is None:
-            for task in tasks:
-                yield function(task)
+            for result in overlapped(function, tasks, depth=MAX_THREADS if overlap else 1):
+                yield result
                 progress.advance()
             return
         size = -(-len(tasks) // _MAX_SUBMITTED) or 1
@@ -78,29 +87,3 @@ def get_threads() -> int:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(_DEFAULT_THREADS, cores)
-
-
-def on_threads(function: Callable[[Any], None], tasks: Sequence[Any]) -> None:
-    """Run every task at once, the first on this thread, and wait for all before raising."""
-    global _pool
-    if len(tasks) == 1:
-        return function(tasks[0])
-    from concurrent.futures import ThreadPoolExecutor, wait
-
-    pool = _pool = _pool or ThreadPoolExecutor(MAX_THREADS, "mmfeat")  # It starts threads as they are needed.
-    futures = [pool.submit(function, task) for task in tasks[1:]]
-    try:
-        function(tasks[0])
-    finally:
-        wait(futures)
-    for future in futures:
-        future.result()
-    return None
-
-
-def _forget_pool() -> None:
-    global _pool
-    _pool = None  # Threads do not survive a fork.
-
-
-os.register_at_fork(after_in_child=_forget_pool)

@@ -21,9 +21,10 @@ import builders as b
 import numpy as np
 
 with atheris.instrument_imports(include=["mmfeat"], exclude=["mmfeat.kernels"]):
+    from mmfeat.reading import streaming  # noqa: F401
+
     import mmfeat
     from mmfeat import jit
-    from mmfeat.reading import streaming  # noqa: F401
 
 # numba cannot compile instrumented code, and interpreted, these loops are both covered and bounds-checked.
 jit.Budget.spend = lambda *_: False

@@ -1,4 +1,4 @@
-"""`batch`, one record at a time and through the kernels."""
+"""`batch`, on one thread and on several."""
 
 import os
 
@@ -10,15 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmfeat
-from mmfeat.reading import reader
 
 
-@pytest.fixture(params=["plain", "kernels", "threads"], autouse=True)
+@pytest.fixture(params=["one thread", "threads"], autouse=True)
 def route(request, monkeypatch):
-    monkeypatch.setattr(reader.batch_budget, "spend", lambda work: request.param != "plain")
-    monkeypatch.setattr(
-        "mmfeat.reading.batches._BYTES_PER_THREAD", 1 if request.param == "threads" else 1 << 40
-    )
+    monkeypatch.setattr("mmfeat.batch._BYTES_PER_THREAD", 1 if request.param == "threads" else 1 << 40)
     mmfeat.set_threads(3)
     yield
     mmfeat.set_threads(None)
@@ -29,7 +25,7 @@ def mixed(request):
     values = {
         "fm": reals(30, 19),
         "dm": reals(4, 19).astype("f8"),
-        "text": reals(7, 19),
+        "text": np.round(reals(7, 19) * 8) / 8,  # Their digits mean the same as floats and as doubles.
         "empty": np.zeros((0, 0), "f4"),
     }
     write_ark("a.ark", values | {"text": b.text_record(values["text"])}, "a.scp")

@@ -36,7 +36,7 @@ def scanned(data, **options):
         store = mmfeat.open("a.ark", duplicates="first", **options)
     except mmfeat.FormatError as error:
         return str(error)
-    return list(store), store._contents.index.table.rows.tobytes()
+    return list(store), store.index.table.rows.tobytes()
 
 
 KEYS = {"even": "k{:05}".format, "growing": "k{}".format, "ragged": lambda i: f"é{'x' * (i % 7)}{i}"}

@@ -15,7 +15,7 @@ MEASURE = """
 
     store = mmfeat.open("a.ark", io=sys.argv[2])
     keys = [f"u{i}" for i in range(1, 200, 5)][::-1]
-    store["warm-up"], store.batch(["warm-up"] * int(sys.argv[3]))
+    store["warm-up"], store.batch(["warm-up"] * 100)
     store = mmfeat.open("a.ark", io=sys.argv[2])
     fd = os.open("a.ark", os.O_RDONLY)
     os.fsync(fd)
@@ -28,25 +28,25 @@ MEASURE = """
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O accounting")
 @pytest.mark.parametrize(
-    ("expression", "io", "batched", "wanted"),
+    ("expression", "wanted"),
     [
-        ("[store[key].sum() for key in keys]", "mmap", 1, 40 * 900 * ROW),
-        ("[store[key, 300:500].sum() for key in keys]", "mmap", 1, 40 * 200 * ROW),
-        ("[store.read(key, 300, 500) for key in keys]", "pread", 1, 40 * 200 * ROW),
-        ("[value.sum() for value in store.subset(keys).values()]", "mmap", 1, 40 * 900 * ROW),
-        ("store.batch(keys, 300, 200)", "mmap", 1, 40 * 200 * ROW),
-        ("store.batch(keys, 300, 200)", "mmap", 200_000, 40 * 200 * ROW),
-        ("store.prefetch(keys), store.batch(keys)", "mmap", 1, 40 * 900 * ROW),
-        ("store['long', 50_000:50_200]", "mmap", 1, 80 * 4096),
+        ("[store[key].sum() for key in keys]", 40 * 900 * ROW),
+        ("[store[key, 300:500].sum() for key in keys]", 40 * 200 * ROW),
+        ("[store.read(key, 300, 500) for key in keys]", 40 * 200 * ROW),
+        ("[value.sum() for value in store.subset(keys).values()]", 40 * 900 * ROW),
+        ("store.batch(keys, 300, 200)", 40 * 200 * ROW),
+        ("store.prefetch(keys), store.batch(keys)", 40 * 900 * ROW),
+        ("store['long', 50_000:50_200]", 80 * 4096),
     ],
 )
-def test_cold_reads_fetch_little_more_than_is_wanted(expression, io, batched, wanted):
+@pytest.mark.parametrize("io", ["auto", "mmap", "pread"])
+def test_cold_reads_fetch_little_more_than_is_wanted(expression, io, wanted):
     records = {"warm-up": b.compressed_record(1, 9, 2)[0]} | dict.fromkeys(
         (f"u{i}" for i in range(200)), reals(900, 80)
     )
     write_ark("a.ark", records | {"long": b.compressed_record(1, 100_000, 80)[0]})
     mmfeat.index("a.ark")
-    fetched = int(python(MEASURE, expression, io, batched).stdout)
+    fetched = int(python(MEASURE, expression, io).stdout)
     if not fetched:
         pytest.skip("this file system has no disk behind it")
     assert wanted <= fetched <= 1.25 * wanted

@@ -22,7 +22,7 @@ def case(request):
     return request.param
 
 
-@pytest.fixture(params=["mmap", "pread"])
+@pytest.fixture(params=["auto", "mmap", "pread"])
 def store(request, case):
     return mmfeat.open(case.write(), io=request.param, **case.options)
 

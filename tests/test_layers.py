@@ -8,7 +8,8 @@ from pathlib import Path
 import mmfeat
 
 ROOT = Path(mmfeat.__file__).parent
-LAYERS = ["storage", "formats", "indexing", "reading", "write", "jobs", "kaldiio", "torch", "lhotse", "cli"]
+LAYERS = ["kernels", "storage", "formats", "indexing", "record", "locator", "store", "write", "jobs"]
+LAYERS += ["kaldiio", "torch", "lhotse", "cli"]
 
 
 def imports():

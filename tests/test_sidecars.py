@@ -51,8 +51,8 @@ def test_damage_in_a_mapped_sidecar_is_found_when_touched():
     write_ark("a.ark", values)
     mmfeat.index("a.ark")
     good = Path("a.ark.mmidx").read_bytes()
-    table = mmfeat.open("a.ark")._contents.index.table
-    assert table.sidecar.mapped and not table.sidecar.trusted
+    table = mmfeat.open("a.ark").index.table
+    assert table.sidecar.is_mapped and not table.is_sound
     row, slot = (
         table.sidecar.start("rows") + 56 * 12_000,
         table.sidecar.start("slots") + 4 * int(np.flatnonzero(table.slots == 12_001)[0]),
@@ -108,16 +108,17 @@ def test_the_documented_layout_is_enough_to_read_one():
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
 def test_unwritable_places(monkeypatch, tmp_path, code):
     write_ark("a.ark", VALUES)
-    refused, rename = [str(tmp_path)], os.replace
+    refused, rename = [str(tmp_path)], os.link
 
     def failing(old, new):
         if os.path.dirname(new) in refused or "everywhere" in refused:
             raise OSError(code, os.strerror(code))
         rename(old, new)
 
-    monkeypatch.setattr(os, "replace", failing)
+    for name in "link", "rename", "replace":
+        monkeypatch.setattr(os, name, failing)
     assert_right(mmfeat.open("a.ark"), VALUES)
-    assert os.listdir() == ["a.ark"] and mmfeat.open("a.ark")._contents.index.found == "fresh"
+    assert os.listdir() == ["a.ark"] and mmfeat.open("a.ark").index.sidecar_was == "fresh"
     refused.append("everywhere")
     os.utime("a.ark", (1, 1))
     with pytest.warns(mmfeat.MmfeatWarning, match="MMFEAT_INDEX_DIR"):
@@ -146,10 +147,10 @@ def test_index_dir_and_permissions(tmp_path_factory):
 def test_many_builders_at_once_and_one_killed():
     values = {f"u{i}": np.full(2, i, "f4") for i in range(40_000)}
     write_ark("a.ark", values, "a.scp")
-    killed = python("os.replace = lambda *_: os.kill(os.getpid(), 9); mmfeat.open('a.ark')", check=False)
+    killed = python("os.link = lambda *_: os.kill(os.getpid(), 9); mmfeat.open('a.ark')", check=False)
     assert killed.returncode == -9 and not os.path.exists("a.ark.mmidx")
     code = "import mmfeat; assert mmfeat.open('a.ark')['u39999'][0] == mmfeat.open('a.scp')['u39999'][0] == 39999"
     builders = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(8)]
     assert [builder.wait() for builder in builders] == [0] * 8
-    sidecar.load("a.ark.mmidx", "mmap").check_all()
+    sidecar.load("a.ark.mmidx", may_map=True).check_all()
     assert_right(mmfeat.open("."), values)

@@ -10,8 +10,7 @@ import pytest
 from builders import python, reals, same, write_ark
 
 import mmfeat
-from mmfeat.indexing import catalog
-from mmfeat.reading import targets
+from mmfeat.indexing import build, scp
 
 VALUES = {f"u{i}": reals(500, 40, seed=i) for i in range(6)}
 
@@ -19,9 +18,9 @@ VALUES = {f"u{i}": reals(500, 40, seed=i) for i in range(6)}
 @pytest.fixture
 def scans(monkeypatch):
     """The files that get scanned."""
-    seen, scan_file = [], catalog.scan_file
+    seen, scan_file = [], build.scan_file
     monkeypatch.setattr(
-        catalog,
+        build,
         "scan_file",
         lambda path, *rest: seen.append(os.path.basename(path)) or scan_file(path, *rest),
     )
@@ -57,7 +56,7 @@ def test_a_rewritten_archive_never_gives_another_record(source, order, same_time
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("lines", [slice(None), slice(1, None)])
 def test_a_key_that_ends_another_is_not_mistaken_for_it(monkeypatch, large, lines):
-    monkeypatch.setattr(targets, "SMALL_ARCHIVE", 0 if large else 1 << 30)
+    monkeypatch.setattr(scp, "SMALL_ARCHIVE", 0 if large else 1 << 30)
     write_ark("a.ark", {"11": reals(2, 2), "1": reals(2, 2, seed=1)}, "a.scp")
     Path("a.scp").write_text("".join(Path("a.scp").read_text().splitlines(True)[lines]))
     os.utime("a.scp", (0, 0))
@@ -125,7 +124,7 @@ CHANGES = {
 def test_changes_under_an_open_store_are_errors_not_signals(change):
     code = """
         import builders, pickle
-        for io in "mmap", "pread":
+        for io in "auto", "mmap", "pread":
             for case in builders.CASES:
                 path, key = case.write(), next(iter(case.values))
                 stores = [mmfeat.open(path, io=io, **case.options)]

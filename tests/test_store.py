@@ -136,9 +136,11 @@ def test_relative_paths_and_root(monkeypatch):
         os.makedirs(folder, exist_ok=True)
         write_ark(f"{folder}/a.ark", {"k": reals(1 + seed, 2)})
     Path("data/a.scp").write_text("k x/a.ark:2\n")
-    assert mmfeat.index("data/a.scp").lengths[0] == 3
+    with pytest.raises(mmfeat.UsageError, match=r"could be .*/x/a\.ark or .*/data/x/a\.ark.*root="):
+        mmfeat.index("data/a.scp")
+    assert mmfeat.index("data/a.scp", root=".").lengths[0] == 3
     assert mmfeat.open("data/a.scp", root="moved").lengths[0] == 4
-    store = mmfeat.open("data/a.scp")
+    store = mmfeat.open("data/a.scp", root=".")
     monkeypatch.chdir("moved/x")
     assert len(store["k"]) == 3 and len(mmfeat.open("../../data/a.scp")["k"]) == 2
 

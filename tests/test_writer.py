@@ -60,8 +60,8 @@ def test_round_trips(name, data):
     shutil.rmtree("out", ignore_errors=True)
     write(path, values, **options)
     written = mmfeat.open(path, raw=options.get("raw"))
-    assert written._contents.index.found == "fresh"
-    os.unlink(written._contents.index.table.sidecar.path)
+    assert written.index.sidecar_was == "fresh"
+    os.unlink(written.index.table.sidecar.path)
     for store in (
         written,
         mmfeat.open(path, raw=options.get("raw")),

@@ -58,7 +58,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--salvage", action="store_true", help="keep the records before any damage")
     add("--duplicates", choices=("error", "first", "last"), default="error", help="for a key that repeats")
     add("--allow-pipes", action="store_true", default=None, help="run the shell commands in an scp")
-    add("--io", choices=("mmap", "pread"), default="mmap", help="pread for files that others may rewrite")
+    add("--io", choices=("auto", "mmap", "pread"), default="auto", help="whether to map files")
 
 
 def _add_workers(parser: argparse.ArgumentParser) -> None:

@@ -9,10 +9,10 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .. import opening
 from ..errors import Error, UsageError, printable, require
 from ..formats.listing import encode_key
-from ..reading import opening
-from ..reading.store import Store, contents_of
+from ..store import Store
 
 _OPTIONS = ("format", "column", "root", "renamed", "index_dir", "salvage", "duplicates", "allow_pipes", "io")
 
@@ -43,8 +43,7 @@ def listed_keys(path: str) -> list[str]:
 def require_keys(store: Store, keys: Iterable[str]) -> None:
     """A person typed these, so a missing one is worth sorting the keys to suggest its neighbours."""
     if missing := [key for key in keys if key not in store]:
-        contents_of(store).index.ordered()
-        raise contents_of(store).missing(missing)
+        raise store.missing(missing, always_suggest=True)
 
 
 @contextlib.contextmanager

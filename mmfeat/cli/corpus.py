@@ -18,7 +18,7 @@ from ..atomic import writing_errors
 from ..errors import Message, UsageError, printable
 from ..formats.kaldi import records
 from ..formats.lists import NoSuchColumn
-from ..reading.store import Store, contents_of
+from ..store import Store
 from ..write.appending import Appender
 from ..write.destinations import Destination, destination, open_whole, refuse_existing
 from .common import (
@@ -76,11 +76,11 @@ def _columns(args: Namespace) -> dict[str | None, Store]:
 
 def _normalized(args: Namespace, store: Store, column: str | None) -> Store:
     saved: Any = open_table(args, args.normalize, root=args.root)
-    table = contents_of(saved).index.table
-    is_tts = table.header["formats"] == ["npz"]
+    table = saved.index.table
+    is_tts = table.header.formats == ("npz",)
     if is_tts:
         saved = mmfeat.Stats.from_tts(saved, column or "inputs")
-    elif table.header["stem"] is not None:
+    elif table.header.stem is not None:
         saved = saved[saved.key_at(0)]
     by = open_table(args, args.by, format="token") if args.by else None
     return store.normalized(saved, variance=is_tts if args.variance is None else args.variance, by=by)

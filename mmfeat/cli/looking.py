@@ -14,8 +14,9 @@ import numpy as np
 from ..errors import UsageError
 from ..formats.kaldi.examples import Example
 from ..formats.sparse import Sparse
-from ..reading.reader import CHUNK, Described
-from ..reading.store import Store, contents_of
+from ..selection import CHUNK
+from ..shapes import Shapes
+from ..store import Store
 from .common import as_json, listed_keys, open_store, require_keys, write_lines
 
 _SPREAD = {"min": 0, "5%": 5, "median": 50, "95%": 95, "max": 100}
@@ -28,12 +29,12 @@ def _tally(values: np.ndarray, name: Any = int) -> dict[Any, int]:
     return dict(counts.most_common())
 
 
-def _seconds(store: Store, described: Described, frame_shift: float) -> float | None:
+def _seconds(store: Store, shapes: Shapes, frame_shift: float) -> float | None:
     """Audio has its rate; features have the frame shift; for anything else time means nothing."""
-    codecs, lengths = described.codecs, described.extents()[1]
-    timed = np.array([bool(codec) and codec.is_audio for codec in codecs])[described.entries["codec"]]
-    framed = [bool(codec) and codec.has_frames for codec in codecs]
-    is_framed = np.array(framed)[described.entries["codec"]] & ~timed
+    codecs, lengths = shapes.codecs, shapes.lengths()
+    timed = np.array([codec.is_audio for codec in codecs], bool)[shapes.entries["codec"] - 1]
+    framed = [codec.has_frames for codec in codecs]
+    is_framed = np.array(framed, bool)[shapes.entries["codec"] - 1] & ~timed
     if not (timed | is_framed).any():
         return None
     rates = [store.info(store.key_at(at)).meta["rate"] for at in np.flatnonzero(timed).tolist()]
@@ -41,17 +42,15 @@ def _seconds(store: Store, described: Described, frame_shift: float) -> float | 
 
 
 def _summary(store: Store, frame_shift: float) -> dict[str, Any]:
-    index = contents_of(store).index
-    found = index.found
-    described = contents_of(store).describe()
-    _, lengths, _, widths = described.extents()
-    numbers, codecs = described.entries["codec"], described.codecs
-    has_width = np.array([bool(codec) and codec.ndim > 1 for codec in codecs])[numbers]
-    seconds = _seconds(store, described, frame_shift)
+    index, shapes = store.index, store.shapes()
+    lengths, widths = shapes.lengths(), shapes.widths()
+    numbers, codecs = shapes.entries["codec"] - 1, shapes.codecs
+    has_width = np.array([codec.ndim > 1 for codec in codecs], bool)[numbers]
+    seconds = _seconds(store, shapes, frame_shift)
     spread = np.percentile(lengths, list(_SPREAD.values()), method="nearest").tolist() if len(store) else []
     return {
-        "format": ", ".join(described.table.header["formats"]),
-        "files": len(np.unique(described.entries["file"])),
+        "format": ", ".join(index.table.header.formats),
+        "files": len(np.unique(shapes.entries["file"])),
         "records": len(store),
         "frames": int(lengths.sum()),
         "hours": None if seconds is None else seconds / 3600,
@@ -59,9 +58,9 @@ def _summary(store: Store, frame_shift: float) -> dict[str, Any]:
         "widths": _tally(widths[has_width & (lengths > 0)]),
         "encodings": _tally(numbers, lambda number: codecs[number].name),
         "dtypes": _tally(numbers, lambda number: codecs[number].dtype.name),
-        "bytes": int(described.entries["nbytes"].sum()),
-        "sidecar": index.table.sidecar.path,
-        "sidecar_was": found.partition(":")[0],
+        "bytes": int(shapes.entries["nbytes"].sum()),
+        "sidecar": index.base.sidecar.path,
+        "sidecar_was": index.sidecar_was,
     }
 
 
@@ -91,21 +90,18 @@ def ls(args: Namespace) -> None:
     """List keys and shapes, from the index alone."""
     store = open_store(args)
     store = store if args.prefix is None else store.prefix(args.prefix)
-    contents = contents_of(store)
-    described = contents.describe()
-    _, heights, _, widths = described.extents()
-    for at, rows in zip(range(0, len(store), CHUNK), contents.selection.chunks(), strict=True):
-        keys = contents.index.whole().names(rows)
-        columns = (
-            column[at : at + CHUNK].tolist() for column in (heights, widths, described.entries["codec"])
-        )
+    shapes = store.shapes()
+    heights, widths = shapes.lengths(), shapes.widths()
+    for at, rows in zip(range(0, len(store), CHUNK), store.selection.chunks(), strict=True):
+        keys = store.index.whole().names(rows)
+        columns = (column[at : at + CHUNK].tolist() for column in (heights, widths, shapes.entries["codec"]))
         if args.lengths and not args.json:
             write_lines([f"{key} {height}" for key, height in zip(keys, next(columns), strict=True)])
             continue
         kinds = list(zip(*columns, strict=True))
         texts = {}
         for height, width, number in set(kinds):
-            codec = described.codecs[number]
+            codec = shapes.codecs[number - 1]
             shape = codec.shape(height, width)
             fields = {"shape": shape, "dtype": codec.dtype.name, "codec": codec.name}
             plain = f"{'x'.join(map(str, shape)) or '-'} {codec.name}"
@@ -190,7 +186,7 @@ def cat(args: Namespace) -> None:
     # A terminal gets each record through `write_lines`, which escapes what could control it.
     shown = io.BytesIO() if sys.stdout.isatty() else None
     output = Appender(sys.stdout.buffer if shown is None else shown)
-    for item in archive_records(contents_of(store), args.compress, args.text):
+    for item in archive_records(store, args.compress, args.text):
         if isinstance(item, StoredRun):
             output.append([item.data], len(item.data))
         else:

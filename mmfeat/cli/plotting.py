@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import UsageError, printable, require
 from ..formats.sparse import Sparse
-from ..reading.handles import Info
+from ..handles import Info
 
 
 def plot(value: Any, about: Info, start: int, path: str) -> None:

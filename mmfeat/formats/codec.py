@@ -39,10 +39,10 @@ class Codec:
     is_view: ClassVar[bool] = False
     is_plain = False
     """Whether the values are simply the bytes after the header, in C order."""
-    is_bare = False
-    """Whether it has no meta, and either a `plain_rank` or a `decode` that makes a new, native array."""
     by_rows: ClassVar[bool] = True
     """Whether `decode` can give a range of rows."""
+    by_columns: ClassVar[bool] = False
+    """Whether `decode_block` saves work when it is given only some of the columns."""
     is_array: ClassVar[bool] = True
     header_decides: ClassVar[bool] = False
     """Whether two records with the same header have the same size and shape."""
@@ -70,8 +70,7 @@ class Codec:
         self.head = head
         self.ndim = ndim
         self.inner = inner
-        self.plain_rank = 0
-        """1 or 2 for a vector or matrix that is simply the native bytes after its header, with no meta."""
+        self.has_meta = type(self).meta is not Codec.meta
 
     @property
     def has_frames(self) -> bool:
@@ -120,9 +119,14 @@ class Codec:
         """The bytes that `meta` needs."""
         return self.head, self.head, 0, 0, 1
 
-    def decode_many(self, blocks: Blocks) -> bool:
-        """Decode many blocks in one kernel call, or return False to have them decoded one by one."""
-        return False
+    def fits(self, nbytes: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        """Whether records of these sizes can have these shapes. A sidecar's entries are held to it."""
+        return nbytes >= self.head
+
+    def is_possible(self) -> bool:
+        """Whether a scan could have made this codec. A sidecar's codecs are held to it."""
+        ranks_agree = self.ndim <= MAX_RANK and len(self.inner) == max(0, self.ndim - 2)
+        return ranks_agree and self.head < 1 << 32 and not (self.is_array and self.dtype.hasobject)
 
 
 @functools.cache
@@ -156,21 +160,6 @@ Encoded: TypeAlias = tuple[Layout, list[Any]]
 """A record to write: its layout, and its bytes as a list of bytes objects and C-order arrays."""
 
 
-class Blocks(NamedTuple):
-    """Blocks of `width` columns to decode, as int64 arrays. `addresses` and `outs` are raw addresses."""
-
-    addresses: np.ndarray
-    nbytes: np.ndarray
-    rows: np.ndarray
-    cols: np.ndarray
-    starts: np.ndarray
-    counts: np.ndarray
-    lefts: np.ndarray
-    outs: np.ndarray
-    width: int
-    dtype: np.dtype
-
-
 class Dense(Codec, family="dense"):
     """A header, then the values in C order."""
 
@@ -181,9 +170,6 @@ class Dense(Codec, family="dense"):
         super().__init__(name, dtype, head, ndim, inner)
         self.cell = self.dtype.itemsize * math.prod(inner)
         self.is_plain = type(self).decode is Dense.decode
-        has_meta = type(self).meta is not Codec.meta
-        self.plain_rank = ndim if self.is_plain and not has_meta and ndim < 3 and self.dtype.isnative else 0
-        self.is_bare = bool(self.plain_rank)
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
         pitch = cols * self.cell
@@ -196,12 +182,8 @@ class Dense(Codec, family="dense"):
         shape = (stop - start, cols, *self.inner) if ndim > 1 else (stop - start,) if ndim else ()
         return view(buffer, pos + self.head + start * cols * self.cell, shape, self.dtype)
 
-    def decode_many(self, blocks: Blocks) -> bool:
-        if not self.is_plain or blocks.dtype != self.dtype:
-            return False
-        from .copy_kernels import copy_many
-
-        return copy_many(self.head, self.cell, *blocks[:-1])
+    def fits(self, nbytes: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        return self.head + 1.0 * rows * cols * self.cell <= nbytes  # In floats, which cannot wrap.
 
 
 class ColumnMajor(Dense, family="fortran"):

@@ -52,7 +52,11 @@ class Packets(Codec, family="fec"):
         return None  # Every packet has a rate.
 
     def meta(self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int) -> dict[str, Any]:
-        return {"rates": np.array(view(buffer, pos + self.head, (rows,), _RATE, (self._pitch(cols),)))}
+        return {
+            "rates": np.array(
+                view(buffer, pos + self.head, (rows,), _RATE, ((nbytes - self.head) // max(rows, 1),))
+            )
+        }
 
 
 def sniff(head: bytes, size: int) -> bool:

@@ -1,277 +1,207 @@
-"""Keeping an index true: using a fresh sidecar, building a missing one, and mending a damaged one."""
+"""Finding a fresh sidecar, and saving a new one without ever replacing one that is fresh.
+
+On NFS, replacing a file kills the readers on other hosts that have mapped it. So a table made with other
+options takes another name, and whatever is learnt later goes into a companion: a sidecar that names its base.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
+import json
 import zlib
-from collections.abc import Iterable
-from time import monotonic
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from .. import parallel
-from ..errors import CommandError, FormatError, StaleIndexError, UsageError, warn
-from ..formats.listing import Listing, decode_key
-from ..formats.strings import checksums
+from ..errors import Error, marked, warn
+from ..formats.listing import decode_key
 from ..options import Options
-from ..storage.version import Version, changed, confirm
+from ..storage.overlap import overlapped
+from ..storage.version import Version, confirm
 from . import sidecar as sidecars
-from .inputs import IN_FOLDER, Inputs, one_file
-from .merging import merge
-from .ordering import key_order
-from .scanning import Scan, hints_for, scan_file
-from .sidecar import DamagedSidecar
-from .table import DATA, LIST, File, Table
+from .files import VERSION_FIELDS, Role
+from .header import Header
+from .inputs import Inputs
+from .scanning import hints_for
+from .sidecar import DamagedSidecar, Pieces, Sections, Sidecar
+from .table import Table
 
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-_RECHECK = 500e-6
-# Smaller files are scanned faster than their own sidecars are found.
-_REUSE_FROM = 1 << 20
 # New stamps are saved once comparing digests costs more than this many bytes, or their like in opens.
 _RESTAMP_FROM = 4 << 20
 _BYTES_PER_OPEN = 1 << 16
 
 
-def _shaping(inputs: Inputs, options: Options) -> list[Any]:
-    """The options that every sidecar depends on. `salvage` and `duplicates` count only if they were used."""
-    hows = zlib.crc32("".join(how[0] if how else "-" for how in inputs.hows).encode())
-    kind = hints_for(inputs.anchor, options).kind
-    return [
-        options.format,
-        kind,
-        options.raw and list(options.raw),
-        options.column,
-        options.keys,
-        options.renamed,
-        hows,
-    ]
+class Finding(NamedTuple):
+    """What a search for a sidecar found."""
+
+    state: str
+    """``fresh``, ``missing``, ``stale`` or ``damaged``."""
+    table: Table | None = None
+    damage: str = ""
 
 
-def _input_rows(table: Table) -> np.ndarray:
-    nbytes = table.header["inputs"] * table.files.strides[0]
-    return np.frombuffer(table.sidecar.read("files", 0, nbytes), np.int64).reshape(-1, table.files.shape[1])
+class Catalog:
+    """The sidecars of some inputs, opened with some options."""
 
-
-def _stamps_if_fresh(table: Table, inputs: Inputs, options: Options) -> tuple[list[int], int] | None:
-    """The inputs' present stamps and what checking them cost, or None if the table is stale."""
-    header = table.header
-    if (
-        header["shaping"] != _shaping(inputs, options)
-        or header["inputs"] != len(inputs.names)
-        or header["stem"] not in (None, hints_for(inputs.anchor, options).stem)
-        or header["duplicates"] not in (None, options.duplicates)
-        or (header["damage"] and not options.salvage)
-    ):
-        return None
-    files = _input_rows(table)
-    names = table.sidecar.read("names", 0, int(files[-1, 6] + files[-1, 7]))
-    if decode_key(names).split("\0") != inputs.names:
-        return None
-    stamps, cost = [], 0
-    for number, (*fields, role) in enumerate(files[:, :5].tolist()):
-        known = Version(*fields)
-        if (version := confirm(inputs.path(number), known, whole=role == LIST)) is None:
-            return None
-        if version.stamp != known.stamp:
-            cost += version.size if role == LIST else _BYTES_PER_OPEN
-        stamps.append(version.stamp)
-    return stamps, cost
-
-
-def find_sidecar(inputs: Inputs, options: Options) -> tuple[Table | None, str]:
-    """The fresh table if there is one, and a word on the sidecar's state."""
-    state = "missing"
-    for path in sidecars.places(inputs.sidecar, options.index_dir):
-        try:
-            if (sidecar := sidecars.load(path, options.io)) is None:
-                continue
-            table = Table(sidecar)
-            if (fresh := _stamps_if_fresh(table, inputs, options)) is None:
-                state = "stale"
-                continue
-            if fresh[1] > _RESTAMP_FROM and os.access(os.path.dirname(path), os.W_OK):
-                sidecar.check_all()
-                files = table.files.copy()
-                files[: len(inputs.names), 2] = fresh[0]
-                table = _save(inputs, options, table.header, table.sections() | {"files": files})
-            return table, "fresh"
-        except sidecars.OtherVersion:
-            state = "stale"
-        except DamagedSidecar as damage:
-            state = f"damaged: {path} {damage}"
-    return None, state
-
-
-def _save(inputs: Inputs, options: Options, header: dict[str, Any], sections: dict[str, Any]) -> Table:
-    # Keys name speakers, so a sidecar is no more readable than its data.
-    data = [inputs.path(number) for number in range(len(inputs.names))]
-    pieces = sidecars.serialise(header, sections)
-    return Table(sidecars.save(pieces, inputs.sidecar, options.index_dir, data, options.io))
-
-
-def save_scans(inputs: Inputs, options: Options, scans: Iterable[Scan]) -> Table:
-    header, sections = merge(inputs, scans, options)
-    return _save(inputs, options, header | {"shaping": _shaping(inputs, options)}, sections)
-
-
-def _scan_from_sidecar(path: str, how: str | None, options: Options) -> Scan | None:
-    """What a file's own sidecar says, as after `mmfeat index` ran on each archive of a corpus."""
-    try:
-        if options.keys != "record" or os.stat(path).st_size < _REUSE_FROM:
-            return None
-        table, _ = find_sidecar(one_file(path, None if how == IN_FOLDER else how), options)
-        if table is None or table.header["damage"] or table.header["duplicates"]:
-            return None
-        table.sidecar.check_all()
-    except (OSError, DamagedSidecar):
-        return None
-    # Whether a folder takes a text file is for the scan to say.
-    if (file := table.file(0)).role != DATA or (
-        how == IN_FOLDER and not any(codec.head for codec in table.codecs[1:])
-    ):
-        return None
-    listing, keys = Listing(), table.keys.tobytes()
-    for codec in table.codecs[1:]:
-        listing.number(codec)
-    listing.add_run(table.rows.copy(), keys, checksums(keys.split(b"\0")[:-1]))
-    return Scan(DATA, file.version, listing, table.header["formats"][0], file.gzip)
-
-
-def _scan_one_of_many(options: Options, task: tuple[str, str | None]) -> Scan:
-    return _scan_from_sidecar(*task, options) or scan_file(*task, options)
-
-
-def _build(inputs: Inputs, options: Options, executor: Executor | None = None) -> Table:
-    if inputs.names == [""]:
-        return save_scans(inputs, options, [scan_file(inputs.anchor, inputs.hows[0], options)])
-    tasks = [(inputs.path(number), how) for number, how in enumerate(inputs.hows)]
-    scans = parallel.run(functools.partial(_scan_one_of_many, options), tasks, executor, "indexing")
-    return save_scans(inputs, options, scans)
-
-
-def _identity(table: Table) -> int:
-    """A digest of the inputs' content. Tables of one identity number their rows and files alike."""
-    return zlib.crc32(_input_rows(table)[:, (0, 1, 3, 7)].tobytes())
-
-
-class Index:
-    """The present table of some inputs. It is swapped for a sound or a fuller one, never for other data."""
-
-    def __init__(
-        self, inputs: Inputs, options: Options, executor: Executor | None = None, *, rescan: bool = False
-    ) -> None:
+    def __init__(self, inputs: Inputs, options: Options) -> None:
         self.inputs, self.options = inputs, options
-        table, self.found = find_sidecar(inputs, options)
-        # A list's digest covers all of it, so only data can differ from what a fresh sidecar says.
-        if rescan and table is not None and (_input_rows(table)[:, 4] == DATA).any():
-            table = None
-        self.table = _build(inputs, options, executor) if table is None else table
-        self.identity = _identity(self.table)
-        self._lookups = 0
-
-    def check_options(self) -> None:
-        header, inputs = self.table.header, self.inputs
-        if header["command"] and not self.options.allow_pipes:
-            number, line = header["command"]
-            raise CommandError(
-                f"{inputs.path(number)}: line {line} is a shell command, which is not run from a file; "
-                "if you trust the file, pass allow_pipes=True or set MMFEAT_ALLOW_PIPES=1"
-            )
-        if self.options.column and "lst" not in header["formats"]:
-            raise UsageError(f"{inputs.anchor}: column= is for .lst lists, and this is none")
-
-    def report(self) -> None:
-        """Raise or warn about what the scan noted, as if it had just been made."""
-        self.check_options()
-        header, inputs = self.table.header, self.inputs
-        if damage := self.damage():
-            more = f" ({len(damage) - 1} more files are damaged)" * (len(damage) > 1)
-            warn(f"only the records before the damage are kept: {damage[0]}{more}")
-        if header["skipped"] and self.found != "fresh":
-            names = ", ".join(inputs.names[number] for number in header["skipped"][:5])
-            warn(f"{inputs.anchor}: files that hold no features were left out, such as {names}")
-
-    def damage(self) -> list[str]:
-        return [self.inputs.path(number) + cause for number, cause in self.table.header["damage"]]
-
-    def rebuild(self) -> Table:
-        table = _build(self.inputs, self.options)
-        if _identity(table) != self.identity:
-            raise self.stale()
-        self.table = table
-        return table
-
-    def stale(self) -> StaleIndexError:
-        return StaleIndexError(
-            f"{self.inputs.anchor}: changed since the store was opened; open the store again"
+        self._hints = hints_for(inputs.anchor, options)
+        declared = zlib.crc32(" ".join(each or "-" for each in inputs.declared).encode())
+        shaping = options.format, self._hints.kind, options.raw, options.column, options.keys, options.renamed
+        self.table_options = json.dumps([*shaping, declared])
+        variant = f"{self.table_options} {options.duplicates} {options.salvage}"
+        self._names = (
+            inputs.sidecar,
+            sidecars.companion_name(inputs.sidecar, f"{zlib.crc32(variant.encode()):08x}"),
         )
 
-    def discard(self) -> None:
-        """Remove a sidecar that has proved wrong, so that the next open scans again."""
-        if path := self.table.sidecar.path:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+    def _load(self, path: str) -> Sidecar | None:
+        return sidecars.load(path, may_map=self.options.io != "pread")
 
-    def amend(self, header: dict[str, Any], sections: dict[str, Any]) -> Table:
-        table = self.whole()
-        self.table = table = _save(
-            self.inputs, self.options, table.header | header, table.sections() | sections
+    def _suits_options(self, header: Header) -> bool:
+        return (
+            header.options == self.table_options
+            and header.stem in (None, self._hints.stem)
+            and header.duplicates in (None, self.options.duplicates)
+            and all(self.inputs.may_salvage(file, self.options) for file, _ in header.damage)
         )
-        return table
 
-    def whole(self) -> Table:
-        """The table, every byte of it sound."""
-        table = self.table
-        if monotonic() > table.due:
+    def _is_current(self, table: Table) -> bool:
+        """Whether the table was made of these very files, as they are now."""
+        inputs, files = self.inputs, table.input_files()
+        names = table.sidecar.read("names", 0, int(files["name_start"][-1]) + int(files["name_nbytes"][-1]))
+        if table.header.base is not None or decode_key(names).split("\0") != inputs.names:
+            return False
+        if len(files) != len(inputs.names) or table.header.stem not in (None, self._hints.stem):
+            return False
+        is_list = (files["role"] == Role.LIST).tolist()
+        costs = np.where(is_list, files["size"], _BYTES_PER_OPEN)
+        # After a corpus has been copied, each file's stamp differs, and its digest has to be compared.
+        restamped = self.companion(table, "stamps") if costs.sum() > _RESTAMP_FROM else None
+        if restamped and len(stamps := restamped.array("stamps", "<i8")) == len(files):
+            files = files.copy()
+            files["stamp"] = stamps
+        known = list(map(Version._make, files[VERSION_FIELDS].tolist()))
+        stamps_now = []
+        for version in overlapped(
+            lambda n: confirm(inputs.path(n), known[n], whole=is_list[n]), range(len(files))
+        ):
+            if version is None:
+                return False
+            stamps_now.append(version.stamp)
+        if costs[files["stamp"] != stamps_now].sum() > _RESTAMP_FROM:
+            self.save_companion(table, "stamps", Header(), {"stamps": np.array(stamps_now, "<i8")})
+        return True
+
+    def _paths(self) -> Iterator[str]:
+        for paths in zip(
+            *(sidecars.places(name, self.options.index_dir) for name in self._names), strict=True
+        ):
+            yield from paths
+
+    def find(self) -> Finding:
+        finding = Finding("missing")
+        for path in self._paths():
             try:
-                table.sidecar.check_unchanged()
-                table.sidecar.check_all()
+                if (sidecar := self._load(path)) is not None:
+                    table = Table(sidecar)
+                    if sidecar.header.inputs == len(self.inputs.names) and self._suits_options(
+                        sidecar.header
+                    ):
+                        if self._is_current(table):
+                            return Finding("fresh", table)
+                    finding = Finding("stale")
+            except sidecars.OtherVersion:
+                finding = Finding("stale")
             except DamagedSidecar as damage:
-                self.found = f"damaged: {table.sidecar.path} {damage}"
-                table = self.rebuild()
-            table.due = monotonic() + _RECHECK if table.sidecar.mapped else float("inf")
-        return table
+                finding = Finding("damaged", None, f"{path} {damage}")
+        return finding
 
-    def for_key(self, key: bytes) -> Table:
-        """The table, sound at least where `key` leads. Checks all of it once that is the cheaper way."""
-        table = self.table
-        self._lookups += 1
-        if not table.sidecar.trusted and 4 * self._lookups < table.sidecar.blocks:
-            with contextlib.suppress(DamagedSidecar):
-                table.sidecar.check_unchanged()
-                table.check_lookup(key)
+    def _sound_table_at(self, path: str) -> Table | None:
+        with contextlib.suppress(DamagedSidecar):
+            if (sidecar := self._load(path)) is not None and self._is_current(table := Table(sidecar)):
+                table.check_all()
                 return table
-        return self.whole()
+        return None
 
-    def file(self, number: int) -> File:
+    def _data(self) -> list[str]:
+        return [self.inputs.path(number) for number in range(len(self.inputs.names))]
+
+    def _as_saved(self, pieces: Pieces, path: str | None) -> Sidecar:
+        """The sidecar that was just made: mapped if that can be, so that processes share its memory."""
+        with contextlib.suppress(DamagedSidecar):
+            if path and (saved := self._load(path)) and saved.digest() == sidecars.digest_of(pieces):
+                return saved
+        return Sidecar(b"".join(pieces), path)
+
+    def save(self, header: Header, sections: Sections) -> Table:
+        """Save a new table, unless another process has just saved the same one."""
+        pieces = sidecars.serialise(header._replace(options=self.table_options), sections)
+        kept: list[Table] = []
+
+        def keep(path: str) -> bool:
+            kept[:] = [] if (table := self._sound_table_at(path)) is None else [table]
+            return bool(kept)
+
+        path = None
         try:
-            return self.table.file(number)
-        except DamagedSidecar:
-            return self.whole().file(number)
+            for name in self._names:
+                kept.clear()
+                path = sidecars.save(pieces, name, self.options.index_dir, self._data(), keep)
+                if not kept:
+                    break
+                if self._suits_options(kept[0].header):
+                    return kept[0]
+        except (OSError, Error) as error:
+            warn(
+                f"no sidecar could be saved, so every open will scan again ({marked(error)}); set MMFEAT_INDEX_DIR"
+            )
+        return Table(self._as_saved(pieces, path), is_sound=True)
 
-    def ordered(self) -> tuple[Table, np.ndarray]:
-        """The table and its rows in key order, which is worked out when first needed."""
-        table = self.whole()
-        if table.order is None:
-            table = self.amend({}, {"order": key_order(table)})
-        return table, cast(np.ndarray, table.order)
+    def _companion_name(self, base: Table, tag: str) -> str:
+        is_usual = (base.sidecar.path or "") in sidecars.places(self._names[0], self.options.index_dir)
+        return sidecars.companion_name(self._names[0 if is_usual else 1], tag)
+
+    def companion_paths(self, base: Table, tag: str) -> Iterator[str]:
+        return sidecars.places(self._companion_name(base, tag), self.options.index_dir)
+
+    def _companion_at(self, path: str, base: Table, tag: str) -> Sidecar | None:
+        # Only shapes are large enough to share. What is not mapped is checked whole as it is loaded.
+        sidecar = self._load(path) if tag == "shapes" else sidecars.load(path, may_map=False)
+        return sidecar if sidecar and sidecar.header.base == base.sidecar.digest() else None
+
+    def companion(self, base: Table, tag: str) -> Sidecar | None:
+        """The base's companion of that kind: ``shapes``, ``order`` or ``stamps``."""
+        for path in self.companion_paths(base, tag):
+            with contextlib.suppress(DamagedSidecar):
+                if (sidecar := self._companion_at(path, base, tag)) and (
+                    tag == "shapes" or tag in sidecar.header.sections
+                ):
+                    return sidecar
+        return None
+
+    def save_companion(self, base: Table, tag: str, header: Header, sections: Sections) -> Sidecar:
+        pieces = sidecars.serialise(header._replace(base=base.sidecar.digest()), sections)
+
+        def keep(path: str) -> bool:
+            with contextlib.suppress(DamagedSidecar):
+                if tag == "shapes" and (theirs := self._companion_at(path, base, tag)):
+                    theirs.check_all()
+                    return _same_shapes(Table(theirs), sections)
+            return False
+
+        path = None
+        with contextlib.suppress(OSError, Error):  # The base has warned, if there is no place for sidecars.
+            path = sidecars.save(
+                pieces, self._companion_name(base, tag), self.options.index_dir, self._data(), keep
+            )
+        return self._as_saved(pieces, path)
 
 
-def own_index(path: str, version: Version, options: Options) -> Index:
-    """The index of a file that a list points into, with every record that can be read."""
-    lenient = options._replace(
-        format=options.kind, column=None, keys="record", salvage=True, duplicates="all"
+def _same_shapes(table: Table, sections: Sections) -> bool:
+    """Whether a table has these rows, read from files of the same content. Stamps may differ by host."""
+    files, content = np.asarray(sections["files"]), ["size", "mtime_ns", "digest"]
+    return np.array_equal(table.files[content], files[content]) and np.array_equal(
+        table.rows, sections["rows"]
     )
-    index = Index(one_file(path), lenient._replace(renamed=False))
-    if (file := index.file(0)).role != DATA:
-        raise FormatError(
-            f"{path}: a list points into this file, which is itself a list and holds no records"
-        )
-    if not file.version.same_content(version):
-        raise changed(path)
-    return index

@@ -12,8 +12,8 @@ from ..errors import MissingFileError, UsageError, either, file_error
 from ..options import Options, absolute
 from ..specifiers import read_specifier
 from ..storage.version import open_file
+from .sidecar import SUFFIX
 
-SUFFIX = ".mmidx"
 PARTIAL = ".partial"
 IN_FOLDER = "folder"
 _NOTES = (".md", ".rst", ".log", ".json", ".yaml", ".yml", ".toml", ".conf", ".sh", ".py")
@@ -26,8 +26,8 @@ class Inputs(NamedTuple):
     anchor: str
     names: list[str]
     """One empty name if the anchor is the only file."""
-    hows: list[str | None]
-    """``ark`` or ``scp`` from a specifier, `IN_FOLDER` for a file that nobody named, or None."""
+    declared: list[str | None]
+    """What a specifier says (``ark``, ``scp``, ``ark,p``, ``scp,p``), `IN_FOLDER` if nobody named the file, or None."""
     sidecar: str
     """Where the sidecar goes if that folder can be written."""
 
@@ -35,9 +35,18 @@ class Inputs(NamedTuple):
         name = self.names[number]
         return f"{self.anchor.rstrip('/')}/{name}" if name else self.anchor
 
+    def is_permissive(self, number: int) -> bool:
+        return self.declared[number] in ("ark,p", "scp,p")
 
-def one_file(path: str, how: str | None = None) -> Inputs:
-    return Inputs(path, [""], [how], path + SUFFIX)
+    def has_permissive_list(self) -> bool:
+        return "scp,p" in self.declared
+
+    def may_salvage(self, number: int, options: Options) -> bool:
+        return options.salvage or self.declared[number] == "ark,p"
+
+
+def one_file(path: str, declared: str | None = None) -> Inputs:
+    return Inputs(path, [""], [declared], path + SUFFIX)
 
 
 def as_texts(source: Any) -> tuple[str, ...]:
@@ -94,17 +103,13 @@ def _folder(folder: str, options: Options) -> Iterable[tuple[str, str | None]]:
 
 def _expand(text: str, options: Options) -> tuple[str, list[tuple[str, str | None]]]:
     """The place that `text` names, and its files."""
-    path, how = absolute(text, options.cwd), None
+    path, declared = absolute(text, options.cwd), None
     if not os.path.lexists(path):
         specifier = read_specifier(text)
         if specifier.is_stream:
             remedy = either("use mmfeat.stream", "save it to a file first")
             raise UsageError(f"{text!r} can be read only once and in order; {remedy}")
-        if specifier.permissive:
-            raise UsageError(
-                f"{text!r}: the 'p' option is not supported; salvage=True keeps what precedes damage"
-            )
-        text, how = specifier.location, specifier.table
+        text, declared = specifier.location, specifier.table and specifier.table + ",p" * specifier.permissive
         path = absolute(text, options.cwd)
     matches = [path]
     if not text or not os.path.lexists(path):
@@ -122,7 +127,7 @@ def _expand(text: str, options: Options) -> tuple[str, list[tuple[str, str | Non
             raise MissingFileError(f"{text!r}: no file matches this pattern")
     files: list[tuple[str, str | None]] = []
     for match in matches:
-        files += _folder(match, options) if os.path.isdir(match) else [(match, how)]
+        files += _folder(match, options) if os.path.isdir(match) else [(match, declared)]
     return path, files
 
 
@@ -130,9 +135,9 @@ def find_inputs(texts: tuple[str, ...], options: Options) -> Inputs:
     if not texts:
         raise UsageError("the list of files to open is empty")
     places, groups = zip(*(_expand(text, options) for text in texts), strict=True)
-    paths, hows = map(list, zip(*(file for group in groups for file in group), strict=True))
-    if len(paths) == 1 and hows[0] != IN_FOLDER:
-        inputs = one_file(paths[0], hows[0])
+    paths, declared = map(list, zip(*(file for group in groups for file in group), strict=True))
+    if len(paths) == 1 and declared[0] != IN_FOLDER:
+        inputs = one_file(paths[0], declared[0])
         column = f".{options.column}" if options.column else ""
         return inputs._replace(sidecar=paths[0] + column + SUFFIX)
     is_folder = len(places) == 1 and os.path.isdir(places[0])
@@ -142,4 +147,4 @@ def find_inputs(texts: tuple[str, ...], options: Options) -> Inputs:
     asked = "\0".join([options.column or "", *(os.path.relpath(place, anchor) for place in places)])
     home = anchor if is_folder else os.path.dirname(paths[0])
     sidecar = os.path.join(home, f".{zlib.crc32(os.fsencode(asked)):08x}{SUFFIX}")
-    return Inputs(anchor, [path[cut:] for path in paths], hows, sidecar)
+    return Inputs(anchor, [path[cut:] for path in paths], declared, sidecar)

@@ -5,22 +5,24 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
 from .. import formats
-from ..errors import DuplicateKeyError, FormatError
+from ..errors import DuplicateKeyError, FormatError, option
 from ..formats import lists
-from ..formats.listing import Listing, decode_key, encode_key
+from ..formats.listing import Listing, decode_key, encode_key, place_keys
 from ..options import Options
+from .files import File, Role, pack_files
+from .header import Header
 from .inputs import Inputs
 from .scanning import Scan
-from .table import COMMAND, DATA, SKIPPED, TARGET, File, hash_slots, keep_rows, pack_files
+from .sidecar import Sections
+from .table import hash_slots
 
 
 def _renamer(name: str, path: str, scan: Scan, keys: str) -> Callable[[bytes], bytes] | None:
-    if keys == "record" or scan.role != DATA:
+    if keys == "record" or scan.role != Role.DATA:
         return None
     stem = encode_key(formats.split_name(path)[0])
     folder = encode_key(os.path.join(os.path.dirname(name), "")) if keys == "path" else b""
@@ -43,21 +45,23 @@ def _duplicate_error(
 ) -> FormatError:
     def owner(row: int) -> int:
         number = int(rows["file"][row])
-        return number if files[number].role == DATA else files[number].parent
+        return number if files[number].role == Role.DATA else files[number].parent
 
     def place(row: int) -> str:
-        if files[owner(row)].role == DATA:
+        if files[owner(row)].role == Role.DATA:
             return f"{inputs.path(owner(row))} at byte {rows['offset'][row]}"
         first = next(earlier for earlier in range(row, -2, -1) if earlier < 0 or owner(earlier) != owner(row))
         return f"{inputs.path(owner(row))} as entry {row - first}"
 
     first, second = groups[0][:2]
     key = decode_key(keys[rows["key_start"][first] :][: rows["key_nbytes"][first]])
-    by_file = ", or keys='stem' or keys='path' to key records by their file" * (owner(first) != owner(second))
+    by_file = f", or {option('keys', 'stem')} or {option('keys', 'path')} to key records by their file" * (
+        owner(first) != owner(second)
+    )
     more = f" ({len(groups) - 1} more keys repeat)" * (len(groups) > 1)
     return DuplicateKeyError(
         f"the key {key!r} is in {place(first)} and again in {place(second)}{more}; "
-        f"pass duplicates='first' or 'last' to keep one{by_file}"
+        f"pass {option('duplicates', 'first')} or {option('duplicates', 'last')} to keep one{by_file}"
     )
 
 
@@ -67,43 +71,53 @@ def _not_strays(files: list[File], skipped: Iterable[int]) -> list[int]:
     def suffix(file: File) -> str:
         return re.sub(r"\d+", "0", formats.split_name(file.name)[1])
 
-    taken = {suffix(file) for file in files if file.role != SKIPPED} if skipped else set()
+    taken = {suffix(file) for file in files if file.role != Role.SKIPPED} if skipped else set()
     return [number for number in skipped if not taken or suffix(files[number]) in taken - {"", ".txt"}]
 
 
-def merge(inputs: Inputs, scans: Iterable[Scan], options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
+def _keep_rows(rows: np.ndarray, keys: bytes, keep: np.ndarray) -> tuple[np.ndarray, bytes]:
+    kept = rows[keep]
+    place_keys(kept)
+    return kept, np.frombuffer(keys, np.uint8)[np.repeat(keep, rows["key_nbytes"] + 1)].tobytes()
+
+
+def merge(inputs: Inputs, scans: Iterable[Scan], options: Options) -> tuple[Header, Sections]:
     """The header and the sections of the sidecar for these scans."""
     listing, files, ranged = Listing(), [], {}
     targets: list[File] = []
-    header: dict[str, Any] = {"damage": [], "command": None, "formats": [], "duplicates": None, "stem": None}
+    damage: list[tuple[int, str]] = []
+    format_names: dict[str, None] = {}
+    command = duplicates = stem = None
     skipped: dict[int, str] = {}
     for number, scan in enumerate(scans):
         name, path = inputs.names[number], inputs.path(number)
         files.append(File(name, scan.role, scan.version, gzip=scan.gzip))
-        if scan.role == SKIPPED:
+        if scan.role == Role.SKIPPED:
             skipped[number] = scan.problem or ""
             continue
         if scan.problem:
-            header["damage"].append([number, scan.problem.removeprefix(path)])
-        if scan.format and scan.format not in header["formats"]:
-            header["formats"].append(scan.format)
+            damage.append((number, scan.problem.removeprefix(path)))
+        if scan.format:
+            format_names[scan.format] = None
         if not name and (scan.listing.uses_stem or options.keys != "record"):
-            header["stem"] = formats.split_name(path)[0]
+            stem = formats.split_name(path)[0]
         if (located := scan.located) is None:
             listing.absorb(scan.listing, number, _renamer(name, path, scan, options.keys))
             continue
         if located.ranges is not None:
             ranged[listing.count] = located.ranges
-        if located.command_line and not header["command"]:
-            header["command"] = [number, located.command_line]
+        if located.command_line and not command:
+            command = number, located.command_line
         listing.absorb(scan.listing, len(inputs.names) + len(targets))
         for location in located.locations:
             is_command = scan.format == "scp" and location.endswith(b"|")
-            targets.append(File(decode_key(location), COMMAND if is_command else TARGET, parent=number))
+            targets.append(
+                File(decode_key(location), Role.COMMAND if is_command else Role.TARGET, parent=number)
+            )
     for number in _not_strays(files, skipped):
         if not options.salvage:
             raise FormatError(skipped[number])
-        header["damage"].append([number, skipped.pop(number).removeprefix(inputs.path(number))])
+        damage.append((number, skipped.pop(number).removeprefix(inputs.path(number))))
     files += targets
     rows, keys, hashes = listing.finish()
     ranges = lists.joined_ranges(ranged, len(rows))
@@ -111,20 +125,25 @@ def merge(inputs: Inputs, scans: Iterable[Scan], options: Options) -> tuple[dict
     if groups := _repeats(rows, keys, suspects):
         if options.duplicates == "error":
             raise _duplicate_error(inputs, files, rows, keys, groups)
-        header["duplicates"] = options.duplicates
+        duplicates = options.duplicates
     if groups and options.duplicates != "all":
         dropped = slice(1, None) if options.duplicates == "first" else slice(-1)
         keep = np.ones(len(rows), bool)
         keep[[row for group in groups for row in group[dropped]]] = False
-        rows, keys = keep_rows(rows, keys, keep)
+        rows, keys = _keep_rows(rows, keys, keep)
         slots, ranges = hash_slots(hashes[keep])[0], None if ranges is None else ranges[keep]
-    header |= {
-        "codecs": [codec.spec for codec in listing.codecs],
-        "inputs": len(inputs.names),
-        "skipped": list(skipped)[:100],
-        "resolved": not targets,
-        "key_bytes": _alphabet(keys) if targets else "",
-    }
+    header = Header(
+        codecs=tuple(codec.spec for codec in listing.codecs),
+        inputs=len(inputs.names),
+        resolved=not targets,
+        stem=stem,
+        duplicates=duplicates,
+        damage=tuple(damage),
+        skipped=tuple(skipped)[:100],
+        command=command,
+        formats=tuple(format_names),
+        key_bytes=_alphabet(keys) if targets else "",
+    )
     sections = {"rows": rows, "keys": keys, "slots": slots, **pack_files(files)}
     return header, sections if ranges is None else sections | {"ranges": ranges}
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import formats
-from ..errors import FormatError
+from ..errors import FormatError, marked, option
 from ..formats import lists
 from ..formats.kaldi import archive
 from ..formats.kaldi.kinds import kind_by_name
@@ -15,18 +15,19 @@ from ..formats.listing import Hints, Listing
 from ..options import Options
 from ..progress import Progress
 from ..storage import gzip as gzipped
+from ..storage.buffered import Buffered
 from ..storage.gzip import Checkpoints, GzipSource
-from ..storage.local import PreadSource, open_source
-from ..storage.source import Buffered, Source
+from ..storage.local import open_local
+from ..storage.source import Source
 from ..storage.version import Version, version_of
+from .files import Role
 from .inputs import IN_FOLDER
-from .table import DATA, LIST, SKIPPED
 
 
 class Scan(NamedTuple):
     """What one file holds."""
 
-    role: int
+    role: Role
     version: Version
     listing: Listing
     format: str | None = None
@@ -38,18 +39,18 @@ class Scan(NamedTuple):
 
 def open_content(
     path: str,
-    version: Version | None,
+    known: Version | None,
     options: Options,
     saved: Callable[[Version], Checkpoints | None] | None = None,
-) -> Any:
+) -> Source:
     """A source of the file's content, inflated if it is gzip. `saved` gives checkpoints made earlier."""
-    source = open_source(path, version, options.io)
+    source = open_local(path, known, options.io)
     named_gzip = path.lower().endswith(".gz")
     # Among many raw files, some begin with any three given bytes.
     if named_gzip or options.raw is None:
         start = source.read(0, min(3, source.size))
         if start == gzipped.MAGIC or (named_gzip and len(start) < 3):
-            return GzipSource(PreadSource(path, source.version), saved and saved(source.version))
+            return GzipSource(source, lambda: saved(source.version) if saved else None)
     return source
 
 
@@ -58,9 +59,9 @@ def hints_for(path: str, options: Options) -> Hints:
     return Hints(formats.split_name(path)[0], kind, options.raw, options.salvage, bool(options.format))
 
 
-def _format_of(source: Source, how: str | None, hints: Hints, options: Options) -> str:
-    if how in ("ark", "scp"):
-        return how
+def _format_of(source: Source, declared: str | None, hints: Hints, options: Options) -> str:
+    if declared and declared != IN_FOLDER:
+        return declared.removesuffix(",p")
     if options.format and not options.kind:
         return options.format
     name = formats.recognise(source, hints)
@@ -69,27 +70,30 @@ def _format_of(source: Source, how: str | None, hints: Hints, options: Options) 
         options.kind or formats.by_suffix(source.path) or source.path.endswith(".gz")
     )
     notes = name == "raw" and formats.split_name(source.path)[1] == ".txt"
-    if how == IN_FOLDER and (
+    if declared == IN_FOLDER and (
         notes or (unclaimed and not archive.sniff_arrays(source.peek(0, formats.HEAD), 0))
     ):
         raise FormatError(f"{source.path}: the file is text, but holds no arrays")
     return name
 
 
-def scan_source(source: Source, version: Version, how: str | None, options: Options) -> Scan:
+def scan_source(source: Source, version: Version, declared: str | None, options: Options) -> Scan:
     path, damage = source.path, source.damage
-    gzip = source.checkpoints if isinstance(source, GzipSource) else None
+    gzip = source.checkpoints() if isinstance(source, GzipSource) else None
     if damage and not options.salvage:
-        raise FormatError(f"{damage} (salvage=True keeps the records before that)")
-    source = source if source.mapped else Buffered(source)
+        raise FormatError(f"{damage} ({option('salvage', True)} keeps the records before that)")
+    source = Buffered(source)
     hints = hints_for(path, options)
     try:
-        name = _format_of(source, how, hints, options)
+        name = _format_of(source, declared, hints, options)
     except FormatError as error:
-        if how != IN_FOLDER and not options.salvage:
+        if declared != IN_FOLDER and not options.salvage:
             raise
         return Scan(
-            SKIPPED if how == IN_FOLDER else DATA, version, Listing(), problem=damage or error.args[0]
+            Role.SKIPPED if declared == IN_FOLDER else Role.DATA,
+            version,
+            Listing(),
+            problem=damage or marked(error),
         )
     if name in formats.LISTS:
         if damage:
@@ -97,7 +101,7 @@ def scan_source(source: Source, version: Version, how: str | None, options: Opti
         # Any line of a list may matter, so its digest covers all of it.
         whole = version_of(path, whole=True)
         located = lists.parse(source, (options.column or "inputs") if name == "lst" else None)
-        return Scan(LIST, whole, located.listing, name, located=located)
+        return Scan(Role.LIST, whole, located.listing, name, located=located)
     with Progress(os.path.basename(path), source.size, "B") as progress:
         listing = Listing(progress.reach if progress.visible else None)
         try:
@@ -105,13 +109,13 @@ def scan_source(source: Source, version: Version, how: str | None, options: Opti
         except FormatError as error:
             if not options.salvage:
                 raise
-            damage = damage or error.args[0]
+            damage = damage or marked(error)
         listing.progress = None
-    return Scan(DATA, version, listing, name, gzip, problem=damage)
+    return Scan(Role.DATA, version, listing, name, gzip, problem=damage)
 
 
-def scan_file(path: str, how: str | None, options: Options) -> Scan:
-    source = open_content(path, None, options)
-    scan = scan_source(source, source.version, how, options)
-    source.refresh()
+def scan_file(path: str, declared: str | None, options: Options) -> Scan:
+    source = open_content(path, None, options._replace(io="pread"))
+    scan = scan_source(source, source.version, declared, options)
+    source.check()
     return scan

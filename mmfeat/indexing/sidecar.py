@@ -1,39 +1,49 @@
 """The sidecar as a file: a header, sections that are mapped rather than parsed, and their checksums.
 
-``docs/sidecar.md`` specifies the layout.
+``docs/sidecar.md`` specifies the layout. A sidecar travels with its corpus, so nothing in it is trusted.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..atomic import replacing
-from ..errors import Error, warn
+from ..errors import Error
 from ..storage import maps
-from ..storage.source import Buffer
+from ..storage.local import OpenFile
+from ..storage.source import Buffer, bytes_of
 from ..storage.version import open_file
+from .header import Header
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 MAGIC = b"MMFEATIX"
 VERSION = 2
+SUFFIX = ".mmidx"
 BLOCK = 1 << 14
 _PREAMBLE = struct.Struct("<8sIII")
 _ALIGNMENT = 64
 _MAP_FROM = 1 << 20
 
+Sections = Mapping[str, np.ndarray | bytes | bytearray]
+Pieces = list[bytes | memoryview]
+
 
 class DamagedSidecar(Exception):
-    """Never reaches a caller: the sidecar is built again."""
+    """It never reaches a caller: the sidecar is built again."""
 
 
 class OtherVersion(DamagedSidecar):
-    pass
+    """The sidecar has another layout, which is no fault."""
 
 
 def _padding(nbytes: int) -> bytes:
@@ -53,62 +63,87 @@ def _block_checksums(pieces: list[memoryview]) -> Iterator[int]:
         yield checksum
 
 
-def serialise(header: dict[str, Any], sections: dict[str, Any]) -> list[Any]:
+def serialise(header: Header, sections: Sections) -> Pieces:
     """The pieces of a sidecar's bytes."""
-    body, places, size = [], {}, 0
+    body, extents, size = [], {}, 0
     for name, content in sections.items():
-        data = (
-            content.reshape(-1).view(np.uint8).data
-            if isinstance(content, np.ndarray)
-            else memoryview(content)
-        )
-        places[name] = size, len(data)
+        data = memoryview(content) if isinstance(content, bytes) else bytes_of(content)
+        extents[name] = size, len(data)
         body += [data, memoryview(_padding(len(data)))]
         size += len(data) + len(body[-1])
     checksums = np.fromiter(_block_checksums(body), "<u4").tobytes()
-    text = json.dumps(header | {"sections": places, "body": size}).encode()
+    text = json.dumps(header._replace(sections=extents, body=size)._asdict()).encode()
     text += b" " * len(_padding(_PREAMBLE.size + len(text)))
     return [_PREAMBLE.pack(MAGIC, VERSION, len(text), zlib.crc32(text)), text, *body, checksums]
+
+
+def digest_of(pieces: Pieces) -> int:
+    """What `Sidecar.digest` will give for these bytes."""
+    preamble, header, *_, checksums = pieces
+    return zlib.crc32(b"".join((preamble, header, checksums)))
 
 
 class Sidecar:
     """A sidecar's bytes. Only the header is checked at first, so opening costs the same at any size."""
 
-    def __init__(self, buffer: Buffer, path: str | None = None, status: os.stat_result | None = None) -> None:
-        self.buffer, self.path, self._status = buffer, path, status
-        magic, version, length, checksum = _PREAMBLE.unpack_from(
-            buffer[: _PREAMBLE.size].ljust(_PREAMBLE.size)
-        )
-        self._body = _PREAMBLE.size + length
-        text = buffer[_PREAMBLE.size : self._body]
+    def __init__(self, buffer: Buffer, path: str | None = None, file: OpenFile | None = None) -> None:
+        """`file` is the one that the buffer maps, if it is a map."""
+        self.buffer, self.path, self._file = buffer, path, file
+        self._mtime_ns = os.fstat(file.fd).st_mtime_ns if file else 0
+        magic, version, length, checksum = _PREAMBLE.unpack(buffer[: _PREAMBLE.size].ljust(_PREAMBLE.size))
         if magic == MAGIC and version != VERSION:
             raise OtherVersion(f"is of version {version}")
-        if magic != MAGIC or zlib.crc32(text) != checksum or not text:
-            raise DamagedSidecar("has a damaged header")
-        self.header: dict[str, Any] = json.loads(text)
-        self._end = self._body + self.header["body"]
-        self.blocks = -(-self.header["body"] // BLOCK)
+        self._body = _PREAMBLE.size + length
+        text = buffer[_PREAMBLE.size : self._body]
+        try:
+            if magic != MAGIC or zlib.crc32(text) != checksum:
+                raise ValueError
+            self.header = Header.from_json(text)
+        except (ValueError, TypeError, RecursionError):
+            raise DamagedSidecar("has a damaged header") from None
+        self._end = self._body + self.header.body
+        self.blocks = -(-self.header.body // BLOCK)
         if len(buffer) != self._end + 4 * self.blocks:
             raise DamagedSidecar("is not as long as its header says")
-        self.trusted = False
-        self._checked: set[int] = set()
-        self.mapped = isinstance(buffer, maps.FileMap)
+        self._unchecked = True
+        self._checked_blocks: set[int] = set()
+
+    @property
+    def is_mapped(self) -> bool:
+        return self._file is not None
+
+    def digest(self) -> int:
+        """A checksum of all of it, by which its companions name it."""
+        return zlib.crc32(self.buffer[self._end :], zlib.crc32(self.buffer[: self._body]))
+
+    def _extent(self, section: str) -> tuple[int, int]:
+        if section not in self.header.sections:
+            raise DamagedSidecar(f"has no {section} section")
+        offset, nbytes = self.header.sections[section]
+        return self._body + offset, nbytes
 
     def start(self, section: str) -> int:
-        return self._body + self.header["sections"][section][0]
+        return self._extent(section)[0]
 
-    def array(self, section: str, dtype: Any) -> np.ndarray:
+    def array(self, section: str, dtype: DTypeLike) -> np.ndarray:
         """The section as it lies, unchecked."""
-        count = self.header["sections"][section][1] // np.dtype(dtype).itemsize
-        return np.frombuffer(self.buffer, dtype, count, self.start(section))
+        start, nbytes = self._extent(section)
+        count, rest = divmod(nbytes, np.dtype(dtype).itemsize)
+        if rest or start % _ALIGNMENT:
+            raise DamagedSidecar(f"has a {section} section of an impossible size")
+        return np.frombuffer(self.buffer, dtype, count, start)
 
     def read(self, section: str, offset: int, nbytes: int) -> bytes:
-        start = self.start(section) + offset
-        if not self.trusted:
+        """Some of a section's bytes, once their checksums hold."""
+        start, size = self._extent(section)
+        if not 0 <= offset <= offset + nbytes <= size:
+            raise DamagedSidecar(f"points outside its {section} section")
+        start += offset
+        if self._unchecked:
             blocks = range((start - self._body) // BLOCK, -((self._body - start - nbytes) // BLOCK))
-            if not self._checked.issuperset(blocks):
+            if not self._checked_blocks.issuperset(blocks):
                 self._check(blocks)
-                self._checked.update(blocks)
+                self._checked_blocks.update(blocks)
         return self.buffer[start : start + nbytes]
 
     def _check(self, blocks: range) -> None:
@@ -119,78 +154,78 @@ class Sidecar:
                 raise DamagedSidecar(f"fails its checksum at byte {self._body + block * BLOCK}")
 
     def check_all(self) -> None:
-        if not self.trusted:
+        if self._unchecked:
             self._check(range(self.blocks))
-            self.trusted = True
+            self._unchecked = False
 
     def check_unchanged(self) -> None:
-        """We replace sidecars by renaming, but `cp` overwrites one in place, under its map."""
-        if self.mapped and self.path and (old := self._status):
-            try:
-                new = os.stat(self.path)
-            except OSError:
-                return
-            if new.st_ino == old.st_ino and (new.st_size, new.st_mtime_ns) != (old.st_size, old.st_mtime_ns):
-                raise DamagedSidecar("was overwritten while open")
+        """`cp` overwrites a file under its map, and on NFS another host can take it away."""
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                status = os.fstat(self._file.fd)
+                if (status.st_size, status.st_mtime_ns) == (len(self.buffer), self._mtime_ns):
+                    return
+            raise DamagedSidecar("was overwritten while open")
 
 
-def load(path: str, io: str) -> Sidecar | None:
+def load(path: str, *, may_map: bool) -> Sidecar | None:
     """The sidecar at `path`, or None if there is none to read. Raises `DamagedSidecar`."""
     try:
         fd, status = open_file(path)
-        with open(fd, "rb") as file:
-            if io == "mmap" and status.st_size >= _MAP_FROM and maps.can_map():
-                return Sidecar(maps.map_file(fd, status.st_size, path), path, status)
-            sidecar = Sidecar(file.read(), path)
+        file = OpenFile(fd, status)
+        if may_map and status.st_size >= _MAP_FROM and (mapped := maps.map_file(fd, status.st_size, path)):
+            return Sidecar(mapped, path, file)
+        with open(fd, "rb", buffering=0, closefd=False) as stream:
+            sidecar = Sidecar(stream.readall(), path)
     except OSError:
         return None
     sidecar.check_all()
     return sidecar
 
 
-def _elsewhere(folder: str, beside: str) -> str:
-    """One folder serves every corpus, so the name carries a digest of the whole path."""
+def companion_name(name: str, tag: str) -> str:
+    """``feats.scp.TAG.mmidx`` for ``feats.scp.mmidx``."""
+    return f"{name.removesuffix(SUFFIX)}.{tag}{SUFFIX}"
+
+
+def _elsewhere(folder: str, name: str) -> str:
+    """One folder serves every corpus, so the file's name carries a digest of the whole path."""
     import hashlib
 
-    digest = hashlib.blake2b(os.fsencode(beside), digest_size=8).hexdigest()
-    stem, suffix = os.path.splitext(os.path.basename(beside))
-    return os.path.join(folder, f"{stem.lstrip('.')[:50]}.{digest}{suffix}")
+    digest = hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()
+    stem = os.path.basename(name).removesuffix(SUFFIX)
+    return os.path.join(folder, f"{stem.lstrip('.')[:50]}.{digest}{SUFFIX}")
 
 
-def places(beside: str, index_dir: str | None, *, to_write: bool = False) -> Iterator[str]:
-    """Where a sidecar may be, best first. With an `index_dir`, nothing is written beside the data."""
+def places(name: str, index_dir: str | None, *, to_write: bool = False) -> Iterator[str]:
+    """Where a sidecar may be, best first. `name` is its path beside the data."""
     if index_dir:
-        yield _elsewhere(index_dir, beside)
+        yield _elsewhere(index_dir, name)
     if not (index_dir and to_write):
-        yield beside
+        yield name
     import platformdirs
 
-    yield _elsewhere(platformdirs.user_cache_dir("mmfeat"), beside)
+    yield _elsewhere(platformdirs.user_cache_dir("mmfeat"), name)
 
 
-def save(pieces: list[Any], beside: str, index_dir: str | None, data: list[str], io: str) -> Sidecar:
-    """Write to the first place that takes it, and give the sidecar back, mapped if it is large."""
-    size, failure = sum(map(len, pieces)), None
-    for path in places(beside, index_dir, to_write=True):
+def save(
+    pieces: Pieces, name: str, index_dir: str | None, data: list[str], keep: Callable[[str], bool]
+) -> str:
+    """Write to the first place that takes it, and give that path. Raises the first place's error if none does.
+
+    A sidecar that is there already stays if `keep` says so of its path. On NFS, replacing a file kills the
+    readers on other hosts that have mapped it. Keys name speakers, so it is no more readable than the `data`.
+    """
+    failures: list[Exception] = []
+    for path in places(name, index_dir, to_write=True):
         try:
-            if path != beside:
+            if path != name:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-            with replacing(path, like=data) as file:
-                file.writelines(pieces)
-                file.flush()
-                # From our own descriptor: another builder may replace the name at any moment.
-                if io == "mmap" and size >= _MAP_FROM and maps.can_map():
-                    with open(file.name, "rb") as again:
-                        sidecar = Sidecar(
-                            maps.map_file(again.fileno(), size, path), path, os.fstat(again.fileno())
-                        )
-                else:
-                    sidecar = Sidecar(b"".join(pieces), path)
-            break
+            exists = os.path.lexists(path)
+            if not (exists and keep(path)):
+                with replacing(path, like=data, if_absent=not exists) as file:
+                    file.writelines(pieces)
+            return path
         except (OSError, Error) as error:
-            failure = failure or error
-    else:
-        warn(f"no sidecar could be saved, so every open will scan again ({failure}); set MMFEAT_INDEX_DIR")
-        sidecar = Sidecar(b"".join(pieces))
-    sidecar.trusted = True
-    return sidecar
+            failures.append(error)
+    raise failures[0]

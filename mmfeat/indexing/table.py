@@ -1,64 +1,61 @@
-"""The offset table over a sidecar's bytes: from a key to its row, with no Python object per key."""
+"""The table of records over a sidecar's bytes: from a key to its row, with no Python object per key."""
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
 
+from .. import kernels
 from ..errors import FormatError
-from ..formats.codec import codec_from
-from ..formats.listing import ROW, decode_key, place_keys
-from ..storage.gzip import Checkpoints
-from ..storage.version import Version
-from .sidecar import Sidecar
+from ..formats.codec import Codec, codec_from
+from ..formats.listing import ROW, decode_key
+from ..formats.strings import Strings
+from ..storage.timing import Recheck
+from .files import FILE
+from .header import CodecSpec
+from .sidecar import DamagedSidecar, Sections, Sidecar
 
-Entry = tuple[int, ...]
-"""A row of the table, with the fields of `ROW`."""
-ENTRY = struct.Struct("<5q3I2H")
 MAX_RECORDS = (1 << 31) - 1
+Rows = range | np.ndarray
+"""Numbers of rows of a table."""
 
-# An input is named by the caller; the others are named by an input that is a list.
-DATA, LIST, SKIPPED, TARGET, COMMAND = range(5)
-UNSEEN = Version(-1, 0, 0, 0)
-_FILE = struct.Struct("<11q")
-FILE_FIELDS = _FILE.size // 8
-
-_unpack_entry, _ENTRY_SIZE = ENTRY.unpack_from, ENTRY.size
-
-
-class File(NamedTuple):
-    name: str
-    role: int
-    version: Version = UNSEEN
-    parent: int = 0
-    """The list that names it."""
-    gzip: Checkpoints | None = None
+_ROW = struct.Struct("<5q3I2H")
+_RECHECK = 500e-6
+# Fewer keys than this are not worth loading numba for.
+_MANY_KEYS = 64
+_VALIDATED_AT_ONCE = 1 << 13
+_LARGEST = 1 << 60
 
 
-def pack_files(files: list[File]) -> dict[str, Any]:
-    rows, names, points = [], bytearray(), bytearray()
-    for file in files:
-        name = file.name.encode("utf-8", "surrogateescape")
-        size, checkpoints = file.gzip or (-1, b"")
-        rows.append(
-            _FILE.pack(
-                *file.version,
-                file.role,
-                file.parent,
-                len(names),
-                len(name),
-                size,
-                len(points),
-                len(checkpoints),
-            )
-        )
-        names += name + b"\0"
-        points += checkpoints
-    return {"files": b"".join(rows), "names": names, "gzip": points}
+class Entry(NamedTuple):
+    """A row of the table. `ROW` has the same fields, and explains them."""
+
+    key_start: int
+    offset: int
+    nbytes: int
+    rows: int
+    cols: int
+    file: int
+    codec: int
+    header_crc: int
+    key_distance: int
+    key_nbytes: int
+
+
+_new = tuple.__new__  # A named tuple's own constructor would take as long as the rest of a lookup.
+
+
+def each_entry(entries: np.ndarray) -> Iterator[Entry]:
+    return map(_new, [Entry] * len(entries), _ROW.iter_unpack(entries.tobytes()))
+
+
+def slot_shift(count: int) -> int:
+    return 32 - min(32, (3 * count).bit_length())
 
 
 def hash_slots(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -67,9 +64,9 @@ def hash_slots(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if count > MAX_RECORDS:
         raise FormatError(f"there are {count} records, and one store holds {MAX_RECORDS}; open fewer files")
     shift = slot_shift(count)
-    ordered = hashes.astype(np.uint64) << 32 | np.arange(count, dtype=np.uint64)
+    ordered = hashes.astype(np.uint64) << np.uint64(32) | np.arange(count, dtype=np.uint64)
     ordered.sort()
-    rows, ordered = ordered.astype(np.uint32), (ordered >> 32).view(np.int64)
+    rows, ordered = ordered.astype(np.uint32), (ordered >> np.uint64(32)).view(np.int64)
     # In hash order, linear probing puts a key in its home slot or just after the key before it.
     steps = np.arange(count)
     places = np.maximum.accumulate((ordered >> shift) - steps) + steps
@@ -79,109 +76,145 @@ def hash_slots(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return slots, np.sort(rows[np.union1d(same, same + 1)] if len(same) else rows[:0])
 
 
-def slot_shift(count: int) -> int:
-    return 32 - min(32, (3 * count).bit_length())
-
-
-def keep_rows(rows: np.ndarray, keys: bytes, keep: np.ndarray) -> tuple[np.ndarray, bytes]:
-    kept = rows[keep]
-    place_keys(kept)
-    return kept, np.frombuffer(keys, np.uint8)[np.repeat(keep, rows["key_nbytes"] + 1)].tobytes()
-
-
-def _finder(
-    buffer: Any, slots: Any, shift: int, rows_at: int, keys_at: int
-) -> Callable[[bytes], tuple[int, Entry] | None]:
-    """The lookup of a key's row and entry, as a closure, which is quicker than attributes."""
-    unpack, size, before_rows = ENTRY.unpack_from, ENTRY.size, rows_at - ENTRY.size
-
-    def find(key: bytes) -> tuple[int, Entry] | None:
-        slot = crc32(key) >> shift
-        while number := slots[slot]:
-            entry = unpack(buffer, before_rows + number * size)
-            start = keys_at + entry[0]
-            if buffer[start : start + entry[9]] == key:
-                return number - 1, entry
-            slot += 1
-        return None
-
-    return find
+def _codec(spec: CodecSpec) -> Codec:
+    try:
+        codec: Codec = codec_from(*spec)
+        if codec.is_possible():
+            return codec
+    except Exception:  # A dtype's description can be wrong in a dozen ways.
+        pass
+    raise DamagedSidecar(f"has the impossible codec {spec}")
 
 
 class Table:
-    """Immutable. Whoever reads it first makes sure, through `Index`, that those bytes are sound."""
+    """It never changes. Its sidecar may be damaged or forged, so `Index` has it checked before it is read."""
 
-    def __init__(self, sidecar: Sidecar) -> None:
-        self.sidecar = sidecar
-        self.header = header = sidecar.header
-        self.codecs: list[Any] = [
-            None,
-            *(codec_from(*spec[:-1], tuple(spec[-1])) for spec in header["codecs"]),
-        ]
+    def __init__(self, sidecar: Sidecar, *, is_sound: bool = False) -> None:
+        self.sidecar, self.header, self.is_sound = sidecar, sidecar.header, is_sound
+        self.codecs = [_codec(spec) for spec in self.header.codecs]
+        """An entry's `codec` counts into these from 1."""
         self.rows = sidecar.array("rows", ROW)
-        self.row_bytes = sidecar.array("rows", np.uint8)
         self.keys = sidecar.array("keys", np.uint8)
         self.slots = sidecar.array("slots", np.uint32)
-        self.files = sidecar.array("files", np.int64).reshape(-1, FILE_FIELDS)
-        sections = header["sections"]
-        self.ranges = sidecar.array("ranges", np.int64).reshape(-1, 4) if "ranges" in sections else None
-        self.order = sidecar.array("order", np.uint32) if "order" in sections else None
-        self.shift = slot_shift(len(self.rows))
-        self.due = 0.0
-        """Until this time on the monotonic clock, the table may be read without asking `Index`."""
-        self._buffer = sidecar.buffer
+        self.files = sidecar.array("files", FILE)
+        self.ranges = sidecar.array("ranges", "4<i8") if "ranges" in self.header.sections else None
+        """Each row's first and last row and first and last column; -1 where open."""
+        self.recheck = Recheck(_RECHECK if sidecar.is_mapped else math.inf)
+        self._shift = slot_shift(len(self.rows))
+        self._buffer, self._slots = sidecar.buffer, self.slots.data
         self._rows_at, self._keys_at = sidecar.start("rows"), sidecar.start("keys")
-        self.find = _finder(sidecar.buffer, self.slots.data, self.shift, self._rows_at, self._keys_at)
+        ranges_fit = self.ranges is None or len(self.ranges) == len(self.rows)
+        if (
+            len(self.slots) <= 1 << 32 - self._shift
+            or not 0 < self.header.inputs <= len(self.files)
+            or not ranges_fit
+        ):
+            raise DamagedSidecar("has sections whose sizes do not agree")
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def sections(self) -> dict[str, Any]:
-        return {name: self.sidecar.array(name, np.uint8) for name in self.header["sections"]}
+    def sections(self) -> Sections:
+        return {name: self.sidecar.array(name, np.uint8) for name in self.header.sections}
+
+    def input_files(self) -> np.ndarray:
+        return np.frombuffer(self.sidecar.read("files", 0, self.header.inputs * FILE.itemsize), FILE)
+
+    def check_all(self) -> None:
+        """Raise `DamagedSidecar` unless every checksum holds, and every field lies in its range."""
+        if self.is_sound:
+            return
+        self.sidecar.check_all()
+        for start in range(0, len(self), _VALIDATED_AT_ONCE):
+            self._validate(slice(max(0, start - 1), start + _VALIDATED_AT_ONCE))
+        if self.slots[-1] or self.slots.max() > len(self):
+            raise DamagedSidecar("has an impossible hash table")
+        self.is_sound = True
 
     def check_lookup(self, key: bytes) -> None:
         """Check just the bytes that `find(key)` and a read of that record will use."""
-        read, slot = self.sidecar.read, crc32(key) >> self.shift
+        read, slot = self.sidecar.read, crc32(key) >> self._shift
         while number := int.from_bytes(read("slots", 4 * slot, 4), "little"):
-            entry = ENTRY.unpack(read("rows", (number - 1) * _ENTRY_SIZE, _ENTRY_SIZE))
-            if read("keys", entry[0], entry[9]) == key:
+            entry = Entry._make(_ROW.unpack(read("rows", (number - 1) * _ROW.size, _ROW.size)))
+            if read("keys", entry.key_start, entry.key_nbytes) == key:
                 if self.ranges is not None:
-                    read("ranges", 32 * (number - 1), 32)
+                    read("ranges", self.ranges.strides[0] * (number - 1), self.ranges.strides[0])
+                self._validate(slice(number - 1, number))
                 return
             slot += 1
 
-    def entry(self, row: int) -> Entry:
-        return _unpack_entry(self._buffer, self._rows_at + row * _ENTRY_SIZE)
+    def _validate(self, part: slice) -> None:
+        entries = self.rows[part]
+        key_starts, offsets, nbytes, rows, cols, files, codecs, _, distances, key_sizes = (
+            entries[name].astype(np.int64) for name in Entry._fields
+        )
+        key_ends = key_starts + key_sizes
+        # A negative number has its top bit set, so one comparison bounds all of these on both sides.
+        sound = ((key_starts | offsets + 1 | nbytes | rows | cols).view(np.uint64) < _LARGEST) & (
+            (key_ends < len(self.keys)) & (files < len(self.files)) & (distances <= np.maximum(offsets, 0))
+        )
+        sound[1:] &= key_starts[1:] == key_ends[:-1] + 1
+        # Only a list's line may be unresolved.
+        sound &= (codecs <= len(self.codecs)) & ((codecs > 0) | (files >= self.header.inputs))
+        for number in np.flatnonzero(np.bincount(codecs[sound])).tolist():
+            if number:
+                sound &= (codecs != number) | self.codecs[number - 1].fits(nbytes, rows, cols) & (
+                    offsets >= 0
+                )
+            elif self.header.resolved:
+                sound &= codecs > 0
+        if sound.all() and (
+            self.ranges is None or -1 <= self.ranges[part].min() <= self.ranges[part].max() < _LARGEST
+        ):
+            keys = self.keys[key_starts[0] : key_ends[-1] + 1]
+            if len(keys) - np.count_nonzero(keys) == len(entries) and not self.keys[key_ends].any():
+                return
+        raise DamagedSidecar(f"has an impossible entry at or after row {part.start + int(sound.argmin())}")
 
-    def entries(self, rows: range | np.ndarray) -> np.ndarray:
+    def find(self, key: bytes) -> tuple[int, Entry] | None:
+        """The key's row and its entry."""
+        buffer, slot = self._buffer, crc32(key) >> self._shift
+        while number := self._slots[slot]:
+            entry: Entry = _new(Entry, _ROW.unpack_from(buffer, self._rows_at + (number - 1) * 56))
+            start = self._keys_at + entry.key_start
+            if buffer[start : start + entry.key_nbytes] == key:
+                return number - 1, entry
+            slot += 1
+        return None
+
+    def find_many(self, keys: bytes, count: int) -> np.ndarray | None:
+        """The rows of `count` keys that each end with a NUL; -1 where missing. None if there are more NULs."""
+        if count < _MANY_KEYS:
+            rows = [found[0] if (found := self.find(key)) else -1 for key in keys.split(b"\0")[:-1]]
+            return np.array(rows, np.int64) if len(rows) == count else None
+        out, wanted = np.empty(count, np.int64), np.frombuffer(keys, np.uint8)
+        table = self.slots, self._shift, self.rows.view(np.uint8), self.keys
+        return out if kernels.load("lookup").find_many(wanted, *table, out) else None
+
+    def entry(self, row: int) -> Entry:
+        return _new(Entry, _ROW.unpack_from(self._buffer, self._rows_at + row * _ROW.size))
+
+    def entries(self, rows: Rows) -> np.ndarray:
         return self.rows[rows.start : rows.stop] if isinstance(rows, range) else self.rows.take(rows)
 
     def key_of(self, entry: Entry) -> bytes:
-        start = self._keys_at + entry[0]
-        return self._buffer[start : start + entry[9]]
+        start = self._keys_at + entry.key_start
+        return self._buffer[start : start + entry.key_nbytes]
 
     def key(self, row: int) -> bytes:
         return self.key_of(self.entry(row))
 
-    def packed_keys(self, rows: range | np.ndarray) -> bytes:
-        """The keys of some rows, each ending with a NUL."""
-        if not len(rows):
-            return b""
-        if isinstance(rows, range):
-            last = self.entry(rows[-1])
-            return self.keys[self.entry(rows[0])[0] : last[0] + last[9] + 1].tobytes()
-        starts, sizes = self.rows["key_start"][rows], self.rows["key_nbytes"][rows].astype(np.int64) + 1
-        ends = np.cumsum(sizes)
-        return self.keys[np.repeat(starts - (ends - sizes), sizes) + np.arange(ends[-1])].tobytes()
-
-    def names(self, rows: range | np.ndarray) -> list[str]:
-        return decode_key(self.packed_keys(rows)).split("\0")[:-1]
-
-    def file(self, number: int) -> File:
-        read: Callable[[str, int, int], bytes] = self.sidecar.read
-        fields = _FILE.unpack(read("files", number * _FILE.size, _FILE.size))
-        role, parent, name_start, name_nbytes, size, points_start, points_nbytes = fields[4:]
-        gzip = Checkpoints(size, read("gzip", points_start, points_nbytes)) if size >= 0 else None
-        return File(
-            decode_key(read("names", name_start, name_nbytes)), role, Version(*fields[:4]), parent, gzip
+    def key_strings(self, entries: np.ndarray) -> Strings:
+        return Strings(
+            self._buffer, entries["key_start"] + self._keys_at, entries["key_nbytes"].astype(np.int64)
         )
+
+    def packed_keys(self, rows: Rows) -> bytes:
+        """The keys of some rows, each ending with a NUL."""
+        if not isinstance(rows, range) or not rows:
+            return self.key_strings(self.entries(rows)).packed()
+        first, last = self.entry(rows[0]), self.entry(rows[-1])
+        return self.keys[first.key_start : last.key_start + last.key_nbytes + 1].tobytes()
+
+    def names(self, rows: Rows) -> list[str]:
+        return decode_key(self.packed_keys(rows)).split("\0")[:-1]

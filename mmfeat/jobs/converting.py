@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from .. import formats, parallel
 from ..errors import UsageError, option, warn
+from ..opening import as_store
 from ..options import Path
 from ..progress import Progress
-from ..reading.contents import Contents
-from ..reading.opening import as_contents
+from ..store import Store
 from ..write.copying import StoredRun, archive_record, archive_records, array_of
 from ..write.destinations import WRITABLE, Destination, check_scp, destination, refuse_existing
 from ..write.keys import SortedKeys
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 
-def _copy_to_archive(contents: Contents, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
-    for item in archive_records(contents, compress, writer.text, dtype):
+def _copy_to_archive(store: Store, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
+    for item in archive_records(store, compress, writer.text, dtype):
         if isinstance(item, StoredRun):
             writer.write_run(item)
         else:
@@ -33,32 +33,33 @@ def _copy_to_archive(contents: Contents, writer: Writer, compress: int | None, d
         yield len(writer)
 
 
-def _copy_arrays(contents: Contents, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
+def _copy_arrays(store: Store, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
     lost: set[str] = set()
-    for key, place in contents.places():
+    for record in store.read_each(lambda record: record):
+        key = record.key
         if writer.format == "ark":
-            writer.write_encoded(key, *archive_record(place, compress, writer.text, dtype))
+            writer.write_encoded(key, *archive_record(record, compress, writer.text, dtype))
         else:
-            meta = place.meta()
+            meta = record.stored.meta()
             kept = {name: meta.pop(name) for name in writer.meta_names if name in meta}
             lost |= meta.keys() & {"rate", "rates"}
-            writer.write(key, array_of(place, dtype), **kept)
+            writer.write(key, array_of(record, dtype), **kept)
         yield len(writer)
     if lost:
         warn(f"{writer.path}: the {writer.format} format has no place for the records' {min(lost)}")
 
 
 def _write_part(
-    settings: dict[str, Any], dtype: Any, give_keys: bool, task: tuple[Contents, Destination]
+    settings: dict[str, Any], dtype: Any, give_keys: bool, task: tuple[Store, Destination]
 ) -> SortedKeys | None:
-    contents, to = task
+    store, to = task
     compress = settings["compress"]
     settings = settings | {"compress": compress or None}
     writer = Writer(to, **settings)
     try:
         copy = _copy_to_archive if writer.format == "ark" and not writer.is_folder else _copy_arrays
-        with Progress(os.path.basename(to.path), len(contents), " records") as progress:
-            for done in copy(contents, writer, compress, dtype):
+        with Progress(os.path.basename(to.path), len(store), " records") as progress:
+            for done in copy(store, writer, compress, dtype):
                 progress.reach(done)
         writer.close()
     finally:
@@ -66,21 +67,21 @@ def _write_part(
     return writer.sorted_keys() if give_keys else None
 
 
-def _check_keys_survive(contents: Contents, to: Destination, split: int | None) -> None:
-    if to.format in ("ark", "npz") or to.is_folder or (len(contents) == 1 and not split):
+def _check_keys_survive(store: Store, to: Destination, split: int | None) -> None:
+    if to.format in ("ark", "npz") or to.is_folder or (len(store) == 1 and not split):
         return
     numbered = to.format == "filetensor" and not split
-    if not (numbered and all(key.rpartition("/")[2] == str(i) for i, key in enumerate(contents))):
+    if not (numbered and all(key.rpartition("/")[2] == str(i) for i, key in enumerate(store))):
         raise UsageError(
-            f"{to.path}: a {to.format} file stores no keys, so those of {len(contents)} records would be lost; "
+            f"{to.path}: a {to.format} file stores no keys, so those of {len(store)} records would be lost; "
             f"write a folder, such as {formats.split_name(to.path)[0]}/, in the {to.format} format"
         )
 
 
-def _check_nothing_stale(contents: Contents, folder: str, suffix: str) -> None:
+def _check_nothing_stale(store: Store, folder: str, suffix: str) -> None:
     """Files of an earlier conversion must not pass for part of this one."""
     for name in files_in(folder):
-        if name.endswith(suffix) and name.removesuffix(suffix) not in contents:
+        if name.endswith(suffix) and name.removesuffix(suffix) not in store:
             raise UsageError(
                 f"{folder}: {name} would be left among the new files; remove it, or write elsewhere"
             )
@@ -125,10 +126,10 @@ def convert(
     executor
         Where to write the files of a split.
     """
-    contents = as_contents(source)
-    contents = contents if keys is None else contents.subset(keys)
+    store = as_store(source)
+    store = store if keys is None else store.subset(keys)
     to = destination(path, scp, text, format, raw)
-    _check_keys_survive(contents, to, split)
+    _check_keys_survive(store, to, split)
     if split is not None and (not isinstance(split, int) or split < 1 or to.is_folder or to.is_stream):
         raise UsageError(
             f"{option('split', split)} must be a positive number of files, and cannot go with a folder or a pipe"
@@ -137,11 +138,11 @@ def convert(
     if not overwrite:
         refuse_existing([*paths, to.scp])
     if to.is_folder:
-        _check_nothing_stale(contents, to.path, suffix or WRITABLE[to.format].suffix)
-    index_dir = contents.index.options.index_dir
+        _check_nothing_stale(store, to.path, suffix or WRITABLE[to.format].suffix)
+    index_dir = store.index.options.index_dir
     settings = {"compress": compress, "raw": raw, "suffix": suffix, "index_dir": index_dir}
     if split is None:
-        _write_part(settings, dtype, False, (contents, to))
+        _write_part(settings, dtype, False, (store, to))
         return paths
     if to.scp is not None:
         if to.format != "ark":
@@ -150,9 +151,7 @@ def convert(
     surplus = surplus_parts(to.path, split)
     write = functools.partial(_write_part, settings, dtype, to.scp is not None)
     with staged_parts(paths, index_dir) as staged:
-        tasks = [
-            (contents.shard(i, split), to._replace(path=path, scp=None)) for i, path in enumerate(staged)
-        ]
-        part_keys = list(parallel.run(write, tasks, executor, "converting"))
+        tasks = [(store.shard(i, split), to._replace(path=path, scp=None)) for i, path in enumerate(staged)]
+        part_keys = [each for each in parallel.run(write, tasks, executor, "converting") if each is not None]
         publish_parts(staged, paths, surplus, to.scp, part_keys, index_dir)
     return paths

@@ -11,11 +11,11 @@ import numpy as np
 
 from ..errors import UsageError
 from ..formats.lists import location_of
-from ..indexing.table import DATA
+from ..indexing.files import Role
+from ..opening import open_with
 from ..options import Path, make_options
-from ..reading.contents import Contents
-from ..reading.opening import open_with
-from ..reading.store import Store
+from ..shapes import shapes_of_all
+from ..store import Store
 from ..write.destinations import as_location, check_scp
 from ..write.scp import write_scp
 
@@ -35,31 +35,31 @@ def index(source: Any, *, scp: Path | None = None, executor: Executor | None = N
     executor
         Where to scan the files, if there are several.
     """
-    contents = open_with(source, make_options(**options), executor)
-    contents.reader.resolved(executor)
+    store = open_with(source, make_options(**options), executor)
+    if len(store) == len(store.index.table):  # Unless scp,p: has left lines out, which have no shapes.
+        shapes_of_all(store.locator, executor)
     if scp is not None:
-        export_scp(contents, scp)
-    return Store(contents)
+        export_scp(store, scp)
+    return store
 
 
-def _scp_lines(contents: Contents) -> Iterator[bytes]:
-    reader = contents.reader
-    index, table = reader.index, reader.index.whole()
+def _scp_lines(store: Store) -> Iterator[bytes]:
+    index, table = store.index, store.index.whole()
     records_in = np.bincount(table.rows["file"])
 
     @functools.lru_cache(1)
     def location(number: int, keyed: bool) -> bytes:
         file = index.file(number)
-        path = index.inputs.path(number) if file.role == DATA else index.inputs.path(file.parent)
-        if file.role != DATA or file.gzip or not (keyed or records_in[number] == 1):
+        path = index.inputs.path(number) if file.role == Role.DATA else index.inputs.path(file.parent)
+        if file.role != Role.DATA or file.gzip or not (keyed or records_in[number] == 1):
             raise UsageError(
                 f"{path}: an scp can point only into plain Kaldi archives and at one-record files"
             )
         # As Kaldi does, repeat the path as it was typed.
-        relative = not any(os.path.isabs(text.rpartition(":")[2]) for text in reader.texts)
+        relative = not any(os.path.isabs(text.rpartition(":")[2]) for text in store.locator.texts)
         return location_of(os.path.relpath(path, index.options.cwd) if relative else path)
 
-    for rows in contents.selection.chunks():
+    for rows in store.selection.chunks():
         entries = table.entries(rows)
         columns = (entries[name].tolist() for name in ("file", "offset", "key_distance"))
         for key, file, offset, lead in zip(table.packed_keys(rows).split(b"\0"), *columns, strict=False):
@@ -71,8 +71,8 @@ def _scp_lines(contents: Contents) -> Iterator[bytes]:
                 raise UsageError(f"the key {key!r} holds whitespace, so no scp can name it")
 
 
-def export_scp(contents: Contents, scp: Path) -> None:
-    location, inputs = as_location(scp), contents.index.inputs
+def export_scp(store: Store, scp: Path) -> None:
+    location, inputs = as_location(scp), store.index.inputs
     archives = [inputs.path(number) for number in range(len(inputs.names))]
     check_scp(location, archives)
-    write_scp(location, _scp_lines(contents), archives)
+    write_scp(location, _scp_lines(store), archives)

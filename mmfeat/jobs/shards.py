@@ -2,51 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
-from ..errors import Error
-from ..formats.kaldi.runs import MATRICES
-from ..reading.batches import Request
-from ..reading.contents import Contents
+from ..record import Readable, Value
+from ..runs import read_run
+from ..store import Store
 
 _RECORDS_PER_SHARD = 256
 _MAX_SHARDS = 256
 _PIECE_BYTES = 1 << 24
 
 
-def shards_of(contents: Contents) -> list[Contents]:
+def shards_of(store: Store) -> list[Store]:
     """The parts depend on the store alone, so the result is the same on any executor."""
-    count = min(_MAX_SHARDS, -(-len(contents) // _RECORDS_PER_SHARD))
-    return [contents.shard(i, count) for i in range(count)]
+    count = min(_MAX_SHARDS, -(-len(store) // _RECORDS_PER_SHARD))
+    return [store.shard(i, count) for i in range(count)]
 
 
-def small_at_once(chunk: Contents) -> tuple[np.ndarray, np.ndarray] | None:
-    """A batch of the chunk, padded with 0, if it holds small matrices or vectors, none empty or faulty.
-
-    Otherwise they are for the caller to read one by one, which also says what is wrong with which.
-    """
-    try:
-        if (described := chunk.describe_if_small()) is None:
-            return None
-        _, rows, entries, codecs = described
-        used = {codecs[number] for number in np.unique(entries["codec"]).tolist()}
-        cells = len(rows) * int(entries["rows"].max()) * int(entries["cols"].max())
-        if not used <= MATRICES or len({codec.ndim for codec in used}) > 1 or cells > _PIECE_BYTES:
-            return None
-        data, lengths = chunk.batch(rows, Request())
-    except Error:
+def as_one_array(chunk: Store) -> np.ndarray | None:
+    """All of a chunk's records, one in each row, if they are small vectors or matrices of reals, of one shape."""
+    run = None if chunk.transforms else read_run(chunk.locator, chunk.selection.rows)
+    if run is None or not run.is_one_array() or run.first.codec.kind not in ("matrix", "vector"):
         return None
-    return (data, lengths) if lengths.all() else None
+    return run.values()
 
 
-def pieces_of(place: Any) -> Iterator[Any]:
-    """A record's values, in ranges of rows if it is large and they can be read apart."""
-    if place.nbytes <= _PIECE_BYTES or not place.codec.spans(place.nbytes, place.rows, place.cols, 0, 1):
-        yield place.whole()
-        return
-    step = max(1, place.rows * _PIECE_BYTES // place.nbytes)
-    for start in range(0, place.height, step):
-        yield place.values(start, min(place.height, start + step))
+def pieces_of(record: Readable) -> Iterable[Value]:
+    """A record's values: at once, or if it is large and its rows can be read apart, a piece at a time."""
+    stored, length = record.stored, record.length
+    if stored.nbytes <= _PIECE_BYTES or not stored.codec.spans(stored.nbytes, stored.rows, stored.cols, 0, 1):
+        return [record.read(0, length, True)]
+    step = max(1, stored.rows * _PIECE_BYTES // stored.nbytes)
+    return (record.read(start, min(length, start + step), True) for start in range(0, length, step))

@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from .. import parallel
-from ..errors import FormatError, MissingKeyError, UsageError
+from .. import kernels, opening, parallel
+from ..errors import FormatError, MissingKeyError, UsageError, option
 from ..moments import GroupedStats, Stats
 from ..options import Path
-from ..reading import opening
-from ..reading.contents import Contents
-from .shards import pieces_of, shards_of, small_at_once
+from ..outputs import read_array
+from ..record import Readable
+from ..store import Store
+from .shards import as_one_array, pieces_of, shards_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -41,46 +42,42 @@ def _speaker(by: Mapping[str, Any] | None, key: str) -> str | None:
     if by is None:
         return None
     if (speaker := by.get(key)) is None:
-        raise MissingKeyError(f"{key!r} has no speaker in by=")
+        raise MissingKeyError(f"{key!r} has no speaker in {option('by')}")
     return str(speaker)
 
 
-def _one_by_one(contents: Contents) -> Iterator[tuple[str, np.ndarray]]:
-    """Each record's rows, a bounded number at a time. A vector is one row."""
-    for key, place in contents.places():
-        codec = place.codec
-        if not (codec.is_array and codec.ndim) or place.dtype.kind not in "biuf":
-            raise UsageError(f"{key!r} is a {codec.name} record, which has no columns of numbers")
-        if codec.ndim == 1:
-            values = np.asarray(place.whole())
-            yield key, values[:, None] if codec.is_audio else values
-        else:
-            yield from ((key, np.asarray(piece)) for piece in pieces_of(place))
+def _rows_of(record: Readable) -> tuple[str, Iterable[np.ndarray]]:
+    """A record's key and its rows, a bounded number at a time. A vector is one row."""
+    codec = record.stored.codec
+    if not (record.is_array and record.shape) or record.dtype.kind not in "biuf":
+        raise UsageError(f"{record.key!r} is a {codec.name} record, which has no columns of numbers")
+    if len(record.shape) > 1:
+        return record.key, map(np.asarray, pieces_of(record))
+    return record.key, (piece[:, None] for piece in pieces_of(record)) if codec.is_audio else [
+        read_array(record)
+    ]
 
 
-def _pieces(shard: Contents, by: Mapping[str, Any] | None) -> Iterator[tuple[str, str | None, np.ndarray]]:
+def _one_by_one(store: Store) -> Iterator[tuple[str, np.ndarray]]:
+    return ((key, piece) for key, pieces in store.read_each(_rows_of) for piece in pieces)
+
+
+def _pieces(shard: Store, by: Mapping[str, Any] | None) -> Iterator[tuple[str, str | None, np.ndarray]]:
     """A key, its speaker, and rows of that record and perhaps of the speaker's next ones."""
     for chunk in shard.chunks():
-        batch = small_at_once(chunk)
-        if batch is None or (batch[0].ndim == 2 and np.ptp(batch[1])):  # Vectors of several sizes.
+        if (data := as_one_array(chunk)) is None:
             yield from ((key, _speaker(by, key), rows) for key, rows in _one_by_one(chunk) if rows.size)
             continue
-        data, lengths = batch
         keys, start = list(chunk), 0
         speakers = [None] * len(keys) if by is None else [_speaker(by, key) for key in keys]
         for speaker, same in itertools.groupby(speakers):
             stop = start + len(list(same))
-            rows, counts = data[start:stop], lengths[start:stop]
-            if counts.min() < data.shape[1]:
-                rows = rows[np.arange(data.shape[1]) < counts[:, None]]
-            if rows.size:
-                yield keys[start], speaker, rows
+            yield keys[start], speaker, data[start:stop]
             start = stop
 
 
-def _of_shard(by: Mapping[str, Any] | None, shard: Contents) -> dict[Any, tuple[str, Stats]]:
-    from ..kernels.moments import accumulate
-
+def _of_shard(by: Mapping[str, Any] | None, shard: Store) -> dict[Any, tuple[str, Stats]]:
+    accumulate = kernels.load("moments").accumulate
     groups: dict[Any, _Sums] = {}
     for key, group, values in _pieces(shard, by):
         exact = np.float32 if values.dtype.itemsize < 4 or values.dtype.str[1:] == "f4" else np.float64
@@ -124,18 +121,18 @@ def stats(source: Any, *, by: Any = None, executor: Executor | None = None, **op
     executor
         Where to read the shards. The result does not depend on it.
     """
-    contents = opening.as_contents(source, **options)
+    store = opening.as_store(source, **options)
     if isinstance(by, str | os.PathLike):
-        by = opening.open(by, format="token", index_dir=contents.index.options.index_dir)
+        by = opening.open(by, format="token", index_dir=store.index.options.index_dir)
     totals: dict[Any, tuple[str, Stats]] = {}
-    for part in parallel.run(functools.partial(_of_shard, by), shards_of(contents), executor, "statistics"):
+    for part in parallel.run(functools.partial(_of_shard, by), shards_of(store), executor, "statistics"):
         for group, (key, more) in part.items():
             first, so_far = totals.get(group) or (key, Stats(0, more.mean, more.var))
             if len(more.mean) != len(so_far.mean):
                 raise _widths_differ(key, len(more.mean), first, len(so_far.mean))
             totals[group] = first, so_far + more
     if not totals:
-        raise UsageError(f"{contents.anchor}: there are no rows to take statistics of")
+        raise UsageError(f"{store.index.inputs.anchor}: there are no rows to take statistics of")
     if by is None:
         return totals[None][1]
     grouped = GroupedStats({group: total for group, (_, total) in totals.items()})

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import parallel
-from ..errors import Error, FileError, MissingFileError, UsageError, printable
+from ..errors import Error, FileError, Message, MissingFileError, UsageError, marked, printable
 from ..formats.kaldi.examples import Example
 from ..formats.sparse import Sparse
-from ..indexing.catalog import Index, find_sidecar
-from ..indexing.inputs import Inputs, as_texts, find_inputs
-from ..indexing.sidecar import DamagedSidecar
-from ..options import Options, make_options
-from ..reading.contents import Contents
-from ..reading.reader import Reader
-from .shards import pieces_of, shards_of, small_at_once
+from ..indexing.audit import audit_companions, audited_index
+from ..indexing.header import Header
+from ..indexing.inputs import as_texts, find_inputs
+from ..indexing.sidecar import Sections
+from ..locator import Locator
+from ..options import make_options
+from ..record import Readable
+from ..shapes import read_all_headers
+from ..store import Store
+from .shards import as_one_array, pieces_of, shards_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -57,48 +60,41 @@ def _note_width(widths: _Widths, width: int, count: int, keys: list[str]) -> Non
     widths[width] = so_far + count, (named + keys)[:_KEYS_NAMED]
 
 
-def _one_by_one(chunk: Contents, widths: _Widths) -> Iterator[Problem]:
-    for key, row in zip(chunk, map(int, chunk.selection.rows), strict=True):
-        try:
-            table = chunk.index.whole()
-            place = chunk.place(key, (table, row, table.entry(row)))
-            if not all(map(_is_finite, pieces_of(place))):
-                yield Problem("nonfinite", key, f"{place.source.path}: {key!r} holds NaN or infinity")
-        except Error as error:
-            yield Problem("missing" if isinstance(error, FileError) else "damage", key, str(error))
-            continue
-        if place.codec.ndim == 2 and place.height and not place.codec.widths_vary:
-            _note_width(widths, place.width, 1, [key])
+def _unreadable(row: int, key: str, error: Error) -> tuple[Problem | None, int | None]:
+    return Problem("missing" if isinstance(error, FileError) else "damage", key, Message(error)), None
 
 
-def _of_shard(shard: Contents) -> tuple[list[Problem], _Widths]:
+def _examine(record: Readable) -> tuple[Problem | None, int | None]:
+    """What is wrong with a record, and its width if that should be the same as the others'."""
+    stored, problem = record.stored, None
+    if not all(map(_is_finite, pieces_of(record))):
+        problem = Problem(
+            "nonfinite", record.key, f"{stored.source.path}: {record.key!r} holds NaN or infinity"
+        )
+    has_width = len(record.shape) == 2 and record.length and not stored.codec.widths_vary
+    return problem, record.shape[1] if has_width else None
+
+
+def _of_shard(shard: Store) -> tuple[list[Problem], _Widths]:
     problems: list[Problem] = []
     widths: _Widths = {}
     for chunk in shard.chunks():
-        batch = small_at_once(chunk)
-        if batch is None or not _is_finite(batch[0]):
-            problems += _one_by_one(chunk, widths)
-        elif batch[0].ndim == 3:
-            _note_width(widths, batch[0].shape[2], len(chunk), list(chunk))
+        data = as_one_array(chunk)
+        if data is None or not _is_finite(data):
+            for key, (problem, width) in zip(chunk, chunk.read_each(_examine, _unreadable), strict=True):
+                problems += [problem] if problem else []
+                if width is not None:
+                    _note_width(widths, width, 1, [key])
+        elif data.ndim == 3:
+            _note_width(widths, data.shape[2], len(chunk), list(chunk))
     return problems, widths
 
 
-def _sidecar_problems(inputs: Inputs, options: Options) -> Iterator[Problem]:
-    table, state = find_sidecar(inputs, options)
-    if table is not None:
-        try:
-            table.sidecar.check_all()
-        except DamagedSidecar as damage:
-            state = f"damaged: {table.sidecar.path} {damage}"
-    if state.startswith("damaged"):
-        yield Problem("sidecar", None, f"{state.removeprefix('damaged: ')}; it has been built again")
-
-
-def _duplicates(contents: Contents) -> Iterator[Problem]:
-    if contents.index.table.header["duplicates"]:
-        for key, count in collections.Counter(contents).items():
+def _duplicates(store: Store) -> Iterator[Problem]:
+    if store.index.table.header.duplicates:
+        for key, count in collections.Counter(iter(store)).items():
             if count > 1:
-                yield Problem("duplicate", key, f"{contents.anchor}: {key!r} occurs {count} times")
+                yield Problem("duplicate", key, f"{store.index.inputs.anchor}: {key!r} occurs {count} times")
 
 
 def _odd_widths(anchor: str, widths: _Widths) -> Iterator[Problem]:
@@ -114,10 +110,20 @@ def _once_per_file(problems: list[Problem]) -> list[Problem]:
     """A missing archive is one problem, not one for each of its keys."""
     counts = collections.Counter(problem.message for problem in problems)
     return [
-        problem if count == 1 else problem._replace(message=f"{problem.message} ({count} keys are affected)")
+        problem
+        if count == 1
+        else problem._replace(message=Message(f"{marked(problem.message)} ({count} keys are affected)"))
         for problem in problems
         if (count := counts.pop(problem.message, 0))
     ]
+
+
+def _fresh_shapes(locator: Locator) -> tuple[Header, Sections] | None:
+    try:
+        shapes = read_all_headers(locator)
+    except Error:  # It is reported with the record that it is about.
+        return None
+    return locator.index.with_shapes(shapes.entries, shapes.codecs, locator.archives.files_as_read())
 
 
 def verify(source: Any, *, executor: Executor | None = None, **options: Any) -> list[Problem]:
@@ -126,27 +132,24 @@ def verify(source: Any, *, executor: Executor | None = None, **options: Any) -> 
     `source` and `options` are as for `mmfeat.open`; the shards are read on `executor`.
     """
     texts, given = as_texts(source), make_options(**options)
-    lenient = given._replace(
-        salvage=True, duplicates="all" if given.duplicates == "error" else given.duplicates
-    )
-    problems: list[Problem] = []
+    duplicates = "all" if given.duplicates == "error" else given.duplicates
     try:
         inputs = find_inputs(texts, given)
-        problems += _sidecar_problems(inputs, lenient)
-        index = Index(inputs, lenient, executor, rescan=True)
+        index, faults = audited_index(
+            inputs, given._replace(salvage=True, duplicates=duplicates, thorough=True), executor
+        )
         index.check_options()
     except UsageError:
         raise
     except Error as error:
-        return [
-            *problems,
-            Problem("missing" if isinstance(error, MissingFileError) else "damage", None, str(error)),
-        ]
-    contents = Contents(Reader(texts, index))
-    problems += [Problem("damage", None, message) for message in index.damage()]
-    problems += _duplicates(contents)
+        return [Problem("missing" if isinstance(error, MissingFileError) else "damage", None, Message(error))]
+    store = Store(Locator(texts, index))
+    faults += audit_companions(index, lambda: _fresh_shapes(store.locator))
+    problems = [Problem("sidecar", None, fault) for fault in faults]
+    problems += [Problem("damage", None, Message(message)) for message in index.damage()]
+    problems += _duplicates(store)
     widths: _Widths = {}
-    for found, more in parallel.run(_of_shard, shards_of(contents), executor, "verifying"):
+    for found, more in parallel.run(_of_shard, shards_of(store), executor, "verifying"):
         problems += found
         for width, (count, keys) in more.items():
             _note_width(widths, width, count, keys)

@@ -13,35 +13,32 @@ from ..errors import FormatError, MissingKeyError, UsageError
 from ..formats import audio
 from ..formats.kaldi import text
 from ..formats.listing import encode_key
-from ..options import Options, make_options
-from ..reading.archives import open_target
-from ..reading.contents import Contents
-from ..reading.locations import kept_source, place_at
-from ..reading.opening import open_with
-from ..reading.place import owned
-from ..reading.streaming import for_one_pass, from_archive, is_stream, values_of
-from ..storage.version import Version
+from ..locations import read_at
+from ..opening import open_with
+from ..options import make_options
+from ..record import Readable, Value, writable
+from ..store import Store
+from ..streaming import for_one_pass, is_stream, values_of
 from .files import check_endian, open_like_kaldi, parse_specifier
 
 # As extract-segments does, clip an end that is up to so many seconds late.
 _MAX_OVERSHOOT = 0.5
 
 
-def _as_kaldiio(record: Any, value: Any) -> Any:
-    codec = record.codec
+def _as_kaldiio(record: Readable, value: Value) -> Value:
+    stored = record.stored
+    codec = stored.codec
     if codec.is_audio:
-        return record.meta()["rate"], audio.as_kaldiio(codec, owned(value))
-    if (
-        codec is text.VECTOR
-        and (ints := text.whole_numbers(record.stored())) is not None
-        and len(ints) == len(value)
-    ):
-        return ints
-    return np.array([value]) if codec in (text.INT, text.REAL_SCALAR) else owned(value)
+        return stored.meta()["rate"], audio.as_kaldiio(codec, writable(value))
+    if codec is text.VECTOR:
+        if (ints := text.whole_numbers(stored.stored_bytes())) is not None and len(ints) == len(value):
+            return ints
+    return np.array([value]) if codec in (text.INT, text.REAL_SCALAR) else value
 
 
-def _value(record: Any) -> Any:
-    return record.own() if record.codec.is_bare else _as_kaldiio(record, record.own())
+def _value(record: Readable) -> Value:
+    value, codec = record.read(0, record.length, True), record.stored.codec
+    return _as_kaldiio(record, value) if codec.is_audio or codec.is_text else value
 
 
 def load_mat(
@@ -49,28 +46,25 @@ def load_mat(
 ) -> Any:
     """Read ``a.mat``, ``a.ark:123`` or ``a.ark:123[0:9]``. Archives stay open without `fd_dict`."""
     check_endian(endian)
-    return _value(place_at(os.fspath(ark_name).strip(), None, allow_pipes))
+    return read_at(os.fspath(ark_name).strip(), _value, allow_pipes=allow_pipes)
 
 
 def load_ark(fname: Any, endian: str = "<") -> Iterator[tuple[str, Any]]:
     """Yield `(key, value)` from an archive's path or open file."""
     check_endian(endian)
-    if (
-        isinstance(fname, str)
-        and os.path.isfile(fname)
-        and not fname.endswith(("|", ".gz"))
-        and (kept := kept_source(fname)).mapped
-    ):
-        return from_archive(kept, make_options(), _value)
     source = "ark:" + fname if isinstance(fname, str) and not os.path.exists(fname) else fname
     return values_of(source, make_options(), _value)
 
 
-def _scp_text(fname: Any, separator: str | None) -> bytes:
-    """The lines of an scp that is not a plain file, or has its own separator, as a plain scp's."""
+def _text_of(fname: Any) -> bytes:
     with open_like_kaldi(fname, "rb") as file:
         content = file.read()
-    lines = encode_key(content) if isinstance(content, str) else content
+    return encode_key(content) if isinstance(content, str) else content
+
+
+def _scp_text(fname: Any, separator: str | None) -> bytes:
+    """The lines of an scp that is not a plain file, or has its own separator, as a plain scp's."""
+    lines = _text_of(fname)
     if separator is None:
         return lines
     pairs = [line.partition(encode_key(separator)) for line in lines.splitlines() if line.strip()]
@@ -80,25 +74,21 @@ def _scp_text(fname: Any, separator: str | None) -> bytes:
 
 
 class _Table:
-    """An scp's store. One that is not a plain file lives in a temporary copy, and pickles as its text."""
+    """An scp or segments. One that is not a plain file is read from a temporary copy, and pickles as its text."""
 
-    def __init__(self, source: Contents | bytes, options: Any) -> None:
+    def __init__(self, source: Store | bytes, options: Any) -> None:
         self._arguments = source, options
         if isinstance(source, bytes):
             with tempfile.TemporaryDirectory(prefix="mmfeat-") as folder:
-                with open(path := os.path.join(folder, "given.scp"), "wb") as copy:
+                with open(path := os.path.join(folder, "given"), "wb") as copy:
                     copy.write(source)
-                source = open_with(f"scp:{path}", options._replace(index_dir=folder))
-        self.contents = source
+                source = open_with(
+                    path if options.kind == "tokens" else f"scp:{path}", options._replace(index_dir=folder)
+                )
+        self.store = source
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Table, self._arguments
-
-
-def _kept(path: str, version: Version | None, options: Options) -> Any:
-    """Programs for kaldiio begin a new pass each epoch, which should not have to map every page again."""
-    plain = version is None and options.io == "mmap" and options.raw is None and not options.salvage
-    return kept_source(path) if plain and not path.endswith("|") else open_target(path, version, options)
 
 
 def _open_table(fname: Any, separator: str | None, in_order: bool = False, **given: Any) -> _Table:
@@ -107,19 +97,19 @@ def _open_table(fname: Any, separator: str | None, in_order: bool = False, **giv
     if separator is not None or is_stream(fname):
         return _Table(_scp_text(fname, separator), options)
     path = os.fspath(fname)
-    contents = open_with(path if path.endswith(".scp") else f"scp:{path}", options)
-    if in_order:
-        contents.reader.archives.opener = _kept
-    return _Table(contents, options)
+    store = open_with(path if path.endswith(".scp") else f"scp:{path}", options)
+    return _Table(store, options)
 
 
 class _Loader(Mapping[str, Any]):
+    """What `load_scp` gives."""
+
     def __init__(self, table: _Table) -> None:
         self._table = table
-        self._keys = table.contents
+        self._keys = table.store
 
     def __getitem__(self, key: str) -> Any:
-        return self._table.contents.value(key, _value, None)
+        return _value(self._table.store.record(key))
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys
@@ -134,57 +124,64 @@ class _Loader(Mapping[str, Any]):
         return _Loader, (self._table,)
 
     def in_order(self) -> Iterator[tuple[str, Any]]:
-        return self._table.contents.items(_value)
+        return self._table.store.copies(_value)
 
 
 class _SegmentLoader(_Loader):
-    def __init__(self, table: _Table, segments: Contents) -> None:
+    """What `load_scp` gives with `segments`."""
+
+    def __init__(self, table: _Table, segments: _Table) -> None:
         super().__init__(table)
-        self._keys = segments
+        self._segments, self._keys = segments, segments.store
         self._last: tuple[str, Any] = ("", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _SegmentLoader, (self._table, self._keys)
+        return _SegmentLoader, (self._table, self._segments)
 
     def __getitem__(self, key: str) -> Any:
-        where = f"{self._keys.anchor}: the segment {key!r}"
+        where = f"{self._keys.index.inputs.anchor}: the segment {key!r}"
         try:
-            recording, begin, end, *channel = self._keys.value(key)
+            recording, begin, end, *channel = self._keys[key]
             begin, end, channel = float(begin), float(end), [int(number) for number in channel]
         except ValueError:
             raise FormatError(f"{where} is not 'key recording start end [channel]'") from None
         # Neighbouring segments share a recording, which may be the output of a slow command.
-        name, place = self._last
+        name, record = self._last
         if name != recording:
-            if recording not in self._table.contents:
+            if recording not in self._table.store:
                 raise MissingKeyError(f"{where} is of the recording {recording!r}, which the scp lacks")
-            self._last = _, place = recording, self._table.contents.place(recording)
-        if not (rate := place.meta().get("rate")):
+            self._last = _, record = recording, self._table.store.record(recording)
+        if not (rate := record.stored.meta().get("rate")):
             raise UsageError(f"{where} is of {recording!r}, which is not audio")
-        seconds = place.height / rate
+        seconds = record.length / rate
         end = seconds if end == -1 else end
         if (
             not 0 <= begin <= min(end, seconds)
             or not end <= seconds + _MAX_OVERSHOOT
-            or not all(0 <= c < place.width for c in channel)
+            or not all(0 <= c < record.stored.cols for c in channel)
         ):
             raise FormatError(
-                f"{where} lies outside its recording of {seconds:g} s and {place.width} channels"
+                f"{where} lies outside its recording of {seconds:g} s and {record.stored.cols} channels"
             )
-        samples = place.values(int(begin * rate + 0.5), min(place.height, int(end * rate + 0.5)))
-        return _as_kaldiio(place, samples[:, channel[0]] if channel and samples.ndim > 1 else samples)
+        samples = record.read(int(begin * rate + 0.5), min(record.length, int(end * rate + 0.5)), True)
+        return _as_kaldiio(record, samples[:, channel[0]].copy() if channel and samples.ndim > 1 else samples)
 
     def in_order(self) -> Iterator[tuple[str, Any]]:
         return iter(self.items())
 
 
+def _segments(segments: Any, separator: str | None) -> _Table:
+    """A segments file, by its path or open. As in kaldiio, `separator` parts its fields too."""
+    options = make_options(format="tokens")
+    if separator is None and not is_stream(segments):
+        return _Table(open_with(segments, options), options)
+    text = _text_of(segments)
+    return _Table(text if separator is None else text.replace(encode_key(separator), b" "), options)
+
+
 def _loader(fname: Any, separator: str | None, segments: Any, **given: Any) -> _Loader:
     table = _open_table(fname, separator, **given)
-    return (
-        _Loader(table)
-        if segments is None
-        else _SegmentLoader(table, open_with(segments, make_options(format="tokens")))
-    )
+    return _Loader(table) if segments is None else _SegmentLoader(table, _segments(segments, separator))
 
 
 def load_scp(
@@ -224,11 +221,8 @@ class ReadHelper:
         parsed = parse_specifier(wspecifier)
         if (parsed["ark"] and parsed["scp"]) or (segments is not None and not parsed["scp"]):
             raise UsageError(f"{wspecifier!r}: read either an ark or an scp, and segments only from an scp")
-        if parsed["scp"] and parsed["p"]:
-            raise UsageError(
-                f"{wspecifier!r}: 'p' would skip unreadable lines silently; mmfeat verify lists them"
-            )
-        if parsed["scp"]:
+        self.closed = False
+        if segments is not None:
             self._items = load_scp_sequential(parsed["scp"], segments=segments, **options)
         else:
             self._items = values_of(wspecifier, make_options(**options), _value)
@@ -243,5 +237,6 @@ class ReadHelper:
         self.close()
 
     def close(self) -> None:
+        self.closed = True
         if isinstance(self._items, Generator):
             self._items.close()

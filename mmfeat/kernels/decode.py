@@ -11,7 +11,7 @@ import numpy as np
 from numba import carray, njit
 from numpy import float32, float64, int32, uint8, uint16
 
-from .jit import BYTES, INTS, compiled
+from .jit import BYTES, compiled
 from .vectors import (
     CACHE_LINE,
     LANES,
@@ -143,12 +143,3 @@ def decode(form: int, data: Any, pos: int, rows: int, cols: int, start: int, lef
     """Fill `out` with the block from (`start`, `left`) of the record whose header is at `data[pos]`."""
     header, target = np.int64(data.ctypes.data) + pos, np.int64(out.ctypes.data)
     _block(form, header, rows, cols, start, start + out.shape[0], left, left + out.shape[1], target)
-
-
-@compiled(f"void(int64, {INTS}, {INTS}, {INTS}, {INTS}, {INTS}, {INTS}, {INTS}, int64)")
-def decode_many(
-    form: int, headers: Any, rows: Any, cols: Any, starts: Any, counts: Any, lefts: Any, outs: Any, width: int
-) -> None:
-    for i in range(len(headers)):
-        start, left = starts[i], lefts[i]
-        _block(form, headers[i], rows[i], cols[i], start, start + counts[i], left, left + width, outs[i])

@@ -1,1 +1,1 @@
-"""Bytes by offset, with no cursor: mapped, read on demand, inflated, or arriving through a pipe."""
+"""Bytes by offset: from a local file, out of gzip, or through a pipe. Every read of data happens here."""

@@ -9,11 +9,12 @@ import os
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import FormatError
-from .local import PreadSource
+from . import pool
+from .buffered import Buffered
 from .source import Cursor, Source
 
 MAGIC = b"\x1f\x8b\x08"
@@ -54,11 +55,12 @@ class _BadMember(Exception):
     """Carries the cause, and how many inflated bytes can be trusted."""
 
 
-def _inflate_all(file: PreadSource) -> Iterator[bytes]:
+def _inflate_all(file: Source) -> Iterator[bytes]:
     """Inflate every member, checking lengths and checksums, which indexed_gzip does not always do."""
     member, total, member_start = None, 0, 0
+    buffered = Buffered(file)
     for at in range(0, file.size, _READ_BUFFER):
-        data = file.read(at, min(file.size, at + _READ_BUFFER))
+        data = buffered.peek(at, _READ_BUFFER)
         # Tape and tar tools pad a file with zeros after a member.
         while data := data if member else data.lstrip(b"\0"):
             member = member or zlib.decompressobj(zlib.MAX_WBITS | 16)
@@ -76,16 +78,24 @@ def _inflate_all(file: PreadSource) -> Iterator[bytes]:
 
 
 class GzipSource(Source):
-    def __init__(self, file: PreadSource, checkpoints: Checkpoints | None = None) -> None:
+    """The inflated bytes of another source."""
+
+    def __init__(self, file: Source, saved: Callable[[], Checkpoints | None]) -> None:
+        """`saved` gives the checkpoints from a sidecar, if it has them. Otherwise the whole file is read."""
         self.path = file.path
         self.version = file.version
         self._file = file
         self._identity = (file.path, file.version)
         self._reader: tuple[int, Any, threading.Lock] | None = None
-        self.checkpoints = checkpoints or self._survey()
-        self.size = self.checkpoints.size
+        checkpoints = saved()
+        if checkpoints is None:
+            checkpoints = surveyed = self._survey()
+            self.checkpoints = lambda: surveyed
+        else:  # They are large, so they are loaded again after a `release` rather than kept.
+            self.checkpoints = lambda: saved() or self._survey()
+        self.size, self._has_points = checkpoints.size, bool(checkpoints.points)
         self._starts = [0]
-        if self.checkpoints.points:
+        if self._has_points:
             points = self._inflater()[0].seek_points()
             self._starts = sorted({0, *(start for start, _ in points if start < self.size)})
         self._starts.append(self.size)
@@ -105,7 +115,7 @@ class GzipSource(Source):
             reader.build_full_index()
         exported = io.BytesIO()
         reader.export_index(fileobj=exported)
-        self.refresh()
+        self.check()
         return Checkpoints(size, exported.getvalue())
 
     def _open(self, **options: Any) -> Any:
@@ -118,11 +128,16 @@ class GzipSource(Source):
 
     def _inflater(self) -> tuple[Any, threading.Lock]:
         # A fork may have caught another thread in mid-read, so a child starts afresh.
-        if self._reader is None or self._reader[0] != os.getpid():
+        if (held := self._reader) is None or held[0] != os.getpid():
             reader = self._open()
-            reader.import_index(fileobj=io.BytesIO(self.checkpoints.points))
-            self._reader = (os.getpid(), reader, threading.Lock())
-        return self._reader[1:]
+            reader.import_index(fileobj=io.BytesIO(self.checkpoints().points))
+            held = self._reader = (os.getpid(), reader, threading.Lock())
+            pool.admit(self)
+        return held[1:]
+
+    def release(self) -> None:
+        self._reader = None
+        self._file.release()
 
     def _from_the_start(self, start: int, stop: int) -> bytes:
         pieces, at = [], 0
@@ -134,7 +149,7 @@ class GzipSource(Source):
 
     def _inflate(self, start: int, stop: int) -> bytes:
         data = b""
-        if self.checkpoints.points:
+        if self._has_points:
             reader, lock = self._inflater()
             # indexed_gzip gives up, with no one class of error, just before the damage in a salvaged file.
             with lock, contextlib.suppress(Exception):
@@ -142,7 +157,7 @@ class GzipSource(Source):
         if len(data) != stop - start:
             data = self._from_the_start(start, stop)
         if len(data) != stop - start:
-            self.refresh()
+            self.check()
             raise FormatError(f"{self.path}: the gzip stream ends before byte {stop}")
         return data
 
@@ -155,7 +170,7 @@ class GzipSource(Source):
             if len(block := _blocks.get(name, b"")) >= until - start:
                 _blocks.move_to_end(name)
                 return block
-        block = self._inflate(start, stop if block or not self.checkpoints.points else until)
+        block = self._inflate(start, stop if block or not self._has_points else until)
         with _lock:
             _cached_bytes += len(block) - len(_blocks.pop(name, b""))
             _blocks[name] = block
@@ -164,7 +179,9 @@ class GzipSource(Source):
         return block
 
     def read(self, start: int, stop: int) -> bytes:
-        self.refresh()
+        if stop > self.size:
+            raise self.overrun(stop)
+        self.check()
         pieces = []
         number = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
@@ -174,5 +191,5 @@ class GzipSource(Source):
             start = self._starts[number]
         return b"".join(pieces)
 
-    def refresh(self) -> None:
-        self._file.refresh()
+    def check(self) -> None:
+        self._file.check()

@@ -1,228 +1,212 @@
-"""Sources over a regular file: through a map, or through `pread`."""
+"""Sources over a file of a mounted file system, which may be on this machine or across a network."""
 
 from __future__ import annotations
 
-import collections
-import mmap
+import errno
 import os
 import weakref
-from time import monotonic
-from typing import Any
+from collections.abc import Callable, Sequence
+from os import fstat, pread, preadv
 
-from ..errors import file_error, warn
-from . import maps
-from .source import PAGE, Source, Spans, Window, ranges_of
+import numpy as np
+
+from .. import kernels
+from ..errors import file_error
+from . import maps, pool
+from .overlap import MAX_THREADS, in_parts
+from .source import PAGE, Source, Target, Window, bytes_of, size_of
+from .timing import PATIENCE, PATIENCE_PER_BYTE, Recheck
 from .version import Version, changed, confirm, identify, open_file, stamp_of
 
-# Touching a map of a truncated file kills the process, so a read stats the file first. Only a loop that
-# has proved tight, by so many checks in quick succession, goes for a while between them: less than it
-# takes to empty or rewrite a file of that size.
+# A tight loop over views checks its file every so often: less than it takes to empty or rewrite one of its size.
 _MIN_RECHECK, _RECHECK_PER_BYTE, _MAX_RECHECK = 25e-6, 1e-12, 500e-6
-_TIGHT_AFTER = 16
-# Touching a page takes longer than this only if it had to come from the disk.
-_SLOW_TOUCH = 25e-6
-_ADVICE_SECONDS_PER_BYTE = 1e-10
-# So many fast reads in a row end the announcements, which cost a warm read more than all else.
-_PATIENCE = 64
-# A pass in file order is left to the kernel's own read-ahead, whose large pages make it twice as fast.
-_IN_ORDER_AFTER = 3
-# The kernel cuts a longer announcement down to the device's request size.
-_ADVICE_STEP = 1 << 20
-# From this size on, letting other threads run is worth the slower call.
-_LONG_ADVICE = 1 << 17
-_MAX_PREAD = 1 << 30
-MAX_DESCRIPTORS = 32
-"""How many files, of all that are read without a map, the process keeps open."""
+# The kernel cuts a longer request to prefetch down to the device's own size.
+_PREFETCH_STEP = 1 << 20
+# Fewer ranges than this are not worth loading numba for.
+_MANY_RANGES = 8
+_NO_WAIT = getattr(os, "RWF_NOWAIT", None)
 
 
-def came_from_disk(seconds: float, ranges: int, announced: int) -> bool:
-    """Whether touching `ranges`, after announcing so many bytes, took too long for the page cache."""
-    return seconds > _SLOW_TOUCH + ranges * 3e-6 + announced * _ADVICE_SECONDS_PER_BYTE
+class OpenFile:
+    """A descriptor, which closes when the last thread that uses it is done."""
 
+    __slots__ = ("ctime_ns", "fd", "inode", "map")
 
-class _Descriptor:
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
+    def __init__(self, fd: int, status: os.stat_result) -> None:
+        self.fd, self.inode = fd, status.st_ino
+        self.ctime_ns = status.st_ctime_ns
+        """Any write, truncation, rename or deletion changes this. It is 0 if it cannot be relied on yet."""
+        self.map: maps.FileMap | None = None
 
-    def __del__(self, close: Any = os.close) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.fd)
 
 
-_holders: collections.deque[weakref.ref[PreadSource]] = collections.deque()
+class FileSource(Source):
+    """Reads by position, and checks afterwards that the file did not change. Only views use its map."""
 
+    def __init__(self, path: str, known: Version | None = None, *, may_map: bool = True) -> None:
+        """Open the file as it is now. A `known` version spares working that out, if it still holds."""
+        self.path, self._may_map = path, may_map
+        file, self.version = self._open_as_it_is(known)
+        self.size = self.version.size
+        self._recheck = Recheck(min(_MIN_RECHECK + _RECHECK_PER_BYTE * self.size, _MAX_RECHECK))
+        self._old_map: tuple[int, Callable[[], maps.FileMap | None]] = (-1, lambda: None)
+        self._file: OpenFile | None = file
+        pool.admit(self)
 
-class PreadSource(Source):
-    """Copies bytes out of the file, and checks afterwards that nothing changed under the read."""
+    def _open_as_it_is(self, known: Version | None) -> tuple[OpenFile, Version]:
+        fd, status = open_file(self.path)
+        file = OpenFile(fd, status)
+        if known is None or (stamp_of(status), status.st_size) != (known.stamp, known.size):
+            try:
+                known = identify(fd, status)
+            except OSError as error:
+                raise file_error(self.path, error) from None
+        if not known.stamp:
+            file.ctime_ns = 0
+        return file, known
 
-    def __init__(self, path: str, version: Version) -> None:
-        self.path = path
-        self.version = version
-        self.size = version.size
-        self._file: _Descriptor | None = None
-
-    def _open(self) -> _Descriptor:
-        self._file = file = _Descriptor(open_file(self.path)[0])
-        _holders.append(weakref.ref(self))
-        if len(_holders) > MAX_DESCRIPTORS and (oldest := _holders.popleft()()) is not None:
-            oldest._file = None  # It closes when no other thread is reading from it.
+    def _reopen(self) -> OpenFile:
+        try:
+            file, version = self._open_as_it_is(self.version)
+        except FileNotFoundError:
+            raise changed(self.path) from None
+        if not version.same_content(self.version):
+            raise changed(self.path)
+        was_open, self._file, self.version = self._file is not None, file, version
+        if not was_open:
+            pool.admit(self)
         return file
 
-    def read(self, start: int, stop: int) -> bytes:
+    def release(self) -> None:
+        self._file = None
+
+    def check(self) -> None:
+        file = self._file
         try:
-            file = self._file or self._open()
-            fd = file.fd
-            data = os.pread(fd, min(stop - start, _MAX_PREAD), start)
-            if len(data) < stop - start:
-                rest = range(start + len(data), stop, _MAX_PREAD)
-                data = b"".join([data, *(os.pread(fd, min(stop - at, _MAX_PREAD), at) for at in rest)])
-            status = os.fstat(fd)
-        except OSError as error:
-            self.refresh()
-            raise file_error(self.path, error) from None
-        if stamp_of(status) != self.version.stamp:
-            self.refresh()
-            if not os.path.samestat(status, os.stat(self.path)):  # The path leads to a copy now.
-                self._file = None
-                return self.read(start, stop)
-        if len(data) != stop - start:
-            raise changed(self.path)
-        return data
-
-    def announce(self, ranges: list[tuple[int, int]]) -> None:
-        if hasattr(os, "posix_fadvise"):
-            self.refresh()
-            file = self._file or self._open()
-            for start, stop in ranges:
-                for at in range(start, stop, _ADVICE_STEP):
-                    os.posix_fadvise(file.fd, at, min(stop - at, _ADVICE_STEP), os.POSIX_FADV_WILLNEED)
-
-    def refresh(self) -> None:
-        version = confirm(self.path, self.version)
-        if version is None:
-            raise changed(self.path)
-        self.version = version
-
-
-class MappedSource(Source):
-    """Hands out the file's one map, having made sure that it is safe and quick to touch.
-
-    A cold page fault reads far more than it needs, so while touches are slow every range is announced
-    to the kernel first.
-    """
-
-    mapped = True
-
-    def __init__(self, path: str, version: Version, fd: int, status: os.stat_result) -> None:
-        self.path = path
-        self.version = version
-        self.size = version.size
-        self.map = maps.map_file(fd, version.size, path)
-        self.cold = _PATIENCE
-        self._inode = status.st_ino
-        self._ctime_ns = status.st_ctime_ns if version.stamp else 0
-        self._checked_at = self._sound_until = self.due = 0.0
-        self._tightness = 0
-        self._recheck = min(_MIN_RECHECK + _RECHECK_PER_BYTE * self.size, _MAX_RECHECK)
-        self._last_stop = self._streak = 0
-
-    def refresh(self) -> None:
-        now = monotonic()
-        try:
-            status = os.stat(self.path)
+            if file is not None and fstat(file.fd).st_ctime_ns == file.ctime_ns:
+                return
         except OSError:
-            raise changed(self.path) from None
-        # Once its path leads elsewhere we cannot watch the mapped file, so a replaced one is stale too.
-        if status.st_ino != self._inode or status.st_size != self.size:
-            raise changed(self.path)
-        if status.st_ctime_ns != self._ctime_ns:
-            version = confirm(self.path, self.version)
-            if version is None:
-                raise changed(self.path)
-            self.version = version
-            self._ctime_ns = status.st_ctime_ns if version.stamp else 0
-        self._tightness = self._tightness + 1 if now - self._checked_at < 2 * self._recheck else 0
-        self._checked_at = now
-        if self._tightness > _TIGHT_AFTER:
-            self._sound_until = now + self._recheck
+            pass
+        self._reopen()
 
     def read(self, start: int, stop: int) -> bytes:
-        return self.window(start, stop)[0][start:stop]
-
-    def ahead(self, start: int, nbytes: int) -> Window:
-        if monotonic() > self._sound_until:
-            self.refresh()
-        return self.map, 0
-
-    def window(self, start: int, stop: int, spans: Spans | None = None) -> Window:
         if stop > self.size:
             raise self.overrun(stop)
-        began = monotonic()
-        if began <= self.due:
-            return self.map, 0
-        if began > self._sound_until:
-            self.refresh()
-            began = monotonic()
-        ranges, announced = self._announce_window(start, stop, spans) if self.cold else (0, 0)
-        # The middle, because neighbouring records share the first and last pages.
-        if spans is None:
-            self.map[(start + stop - 1) >> 1]
-        else:
-            self.map[start + spans[1] + spans[3] * (spans[4] >> 1) + (spans[2] >> 1) - 1]
-        if came_from_disk(monotonic() - began, ranges, announced):
-            if not self.cold:
-                self._announce_window(start, stop, spans)
-            self.observe(True)
-        elif self.cold:
-            self.cold -= 1
-        else:
-            # A read that does meet the disk lasts past this, so the next one is timed.
-            self.due = self._sound_until
-        return self.map, 0
+        file = self._file or self._reopen()
+        try:
+            data = pread(file.fd, stop - start, start)
+            if len(data) == stop - start and fstat(file.fd).st_ctime_ns == file.ctime_ns:
+                return data
+        except OSError:
+            pass
+        self._read_again(start, [again := bytearray(stop - start)])
+        return bytes(again)
 
-    def observe(self, slow: bool, reads: int = 1) -> None:
-        self.cold = _PATIENCE if slow else max(0, self.cold - reads)
-        self.due = 0.0
+    def read_into(self, start: int, targets: Sequence[Target]) -> None:
+        file = self._file or self._reopen()
+        try:
+            done = preadv(file.fd, targets, start)  # type: ignore[arg-type]
+            if done == size_of(targets) and fstat(file.fd).st_ctime_ns == file.ctime_ns:
+                return
+        except OSError:
+            pass
+        self._read_again(start, targets)
 
-    def _announce_window(self, start: int, stop: int, spans: Spans | None) -> tuple[int, int]:
-        """Gives how many ranges and bytes it announced."""
-        # Following an scp's line looks at a record's header first, and so steps back a little.
-        if abs(start - self._last_stop) < PAGE:
-            self._streak += stop - start > PAGE or stop // PAGE > self._last_stop // PAGE
-        else:
-            self._streak = 0
-        self._last_stop = stop
-        if spans is None and self._streak > _IN_ORDER_AFTER:
-            return 0, 0
-        ranges = [(start, stop)] if spans is None else ranges_of(start, spans)
-        self.announce(ranges)
-        return len(ranges), sum(high - low for low, high in ranges)
+    def _read_again(self, start: int, targets: Sequence[Target]) -> None:
+        """After a short read, an error or a sign of change. A new descriptor also mends NFS's stale ones."""
+        parts = list(map(bytes_of, targets))
+        if (stop := start + sum(map(len, parts))) > self.size:
+            raise self.overrun(stop)
+        file = self._reopen()
+        try:
+            for part in parts:
+                while len(part):
+                    if not (done := preadv(file.fd, [part], start)):
+                        raise changed(self.path)
+                    start, part = start + done, part[done:]
+        except OSError as error:
+            if confirm(self.path, self.version) is None:
+                raise changed(self.path) from None
+            raise file_error(self.path, error) from None
+        self.check()
 
-    def announce(self, ranges: list[tuple[int, int]]) -> None:
-        for start, stop in ranges:
-            start &= -PAGE
-            if 0 < stop - start < _LONG_ADVICE:
-                self.map.madvise(mmap.MADV_WILLNEED, start, stop - start)
-                continue
-            for at in range(start, stop, _ADVICE_STEP):
-                maps.advise(self.map.address + at, min(stop - at, _ADVICE_STEP), mmap.MADV_WILLNEED)
+    def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
+        if len(starts) < _MANY_RANGES:
+            return super().read_many(starts, sizes, out, positions)
+        read_ranges, file = kernels.load("reading").read_ranges, self._file or self._reopen()
+        memory = np.frombuffer(out, np.uint8)
+        done = read_ranges(file.fd, starts, sizes, memory, positions, PATIENCE, PATIENCE_PER_BYTE)
+        if done < len(starts):  # A read has waited or failed.
+            starts, sizes, positions = starts[done:], sizes[done:], positions[done:]
+
+            def read_part(part: slice) -> None:
+                ranges = starts[part], sizes[part], memory, positions[part]
+                if read_ranges(file.fd, *ranges, np.inf, 0) < len(starts[part]):
+                    Source.read_many(self, starts[part], sizes[part], out, positions[part])
+
+            in_parts(read_part, len(starts), min(len(starts), MAX_THREADS))
+        return self.check()
+
+    def map(self) -> maps.FileMap | None:
+        if not self._may_map:
+            return None
+        if self._recheck.is_due():
+            self.check()
+            self._recheck.passed()
+        file = self._file or self._reopen()
+        if file.map is None:
+            # Views may have kept the map of an earlier descriptor alive.
+            inode, old_map = self._old_map
+            mapped = old_map() if inode == file.inode else None
+            file.map = mapped = mapped or maps.map_file(file.fd, self.size, self.path)
+            if mapped is not None:
+                self._old_map = file.inode, weakref.ref(mapped)
+        return file.map
+
+    def _is_cached(self, offset: int) -> bool | None:
+        """Whether that byte is in the page cache. None where the file system cannot tell, as NFS cannot."""
+        file = self._file or self._reopen()
+        try:
+            return None if _NO_WAIT is None else bool(preadv(file.fd, [bytearray(1)], offset, _NO_WAIT))
+        except OSError as error:
+            return False if error.errno == errno.EAGAIN else None
+
+    def prefetch(self, start: int, stop: int) -> None:
+        # Asking for cached pages costs more than a whole view does. The middle one tells if they are cached,
+        # since neighbouring records share the first and the last.
+        if not self._is_cached((start + stop) // 2) and hasattr(os, "posix_fadvise"):
+            file = self._file or self._reopen()
+            for at in range(start, stop, _PREFETCH_STEP):
+                os.posix_fadvise(file.fd, at, min(stop - at, _PREFETCH_STEP), os.POSIX_FADV_WILLNEED)
 
 
-def open_source(path: str, expected: Version | None, io: str) -> MappedSource | PreadSource:
-    """Open a file, which must be of the `expected` version if there is one."""
-    fd, status = open_file(path)
-    try:
-        if expected is not None and stamp_of(status) == expected.stamp and status.st_size == expected.size:
-            version = expected
-        else:
-            version = identify(fd, status)
-            if expected is not None and not version.same_content(expected):
-                raise changed(path)
-        if io == "mmap" and version.size:
-            if maps.can_map():
-                return MappedSource(path, version, fd, status)
-            warn(f"views of {maps.MAX_LIVE_MAPS} files are alive, so further files are copied, not mapped")
-        return PreadSource(path, version)
-    except OSError as error:
-        raise file_error(path, error) from None
-    finally:
-        os.close(fd)
+class MappedSource(FileSource):
+    """For `io="mmap"`: cached bytes come from the map, which is quicker once its pages have been touched.
+
+    Others are read by position, since a page fault reads far more than is needed.
+    """
+
+    def _cached_map(self, offset: int) -> maps.FileMap | None:
+        return self.map() if self._is_cached(offset) is not False else None
+
+    def window(self, start: int, stop: int) -> Window:
+        mapped = self.map() if stop - start <= 2 * PAGE else self._cached_map((start + stop) // 2)
+        return (self.read(start, stop), start) if mapped is None or stop > self.size else (mapped, 0)
+
+    def read_into(self, start: int, targets: Sequence[Target]) -> None:
+        is_large = size_of(targets) > 2 * PAGE
+        (Source if is_large else FileSource).read_into(self, start, targets)
+
+    def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
+        if len(starts) >= _MANY_RANGES and (mapped := self._cached_map(int(starts[-1]))) is not None:
+            data, memory = np.frombuffer(mapped, np.uint8), np.frombuffer(out, np.uint8)
+            if kernels.load("reading").copy_ranges(data, starts, sizes, memory, positions):
+                return
+        super().read_many(starts, sizes, out, positions)
+
+
+def open_local(path: str, known: Version | None, io: str) -> FileSource:
+    """The source of a file as it is now, for the option `io`."""
+    return MappedSource(path, known) if io == "mmap" else FileSource(path, known, may_map=io == "auto")

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
+import resource
 import weakref
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from .source import PAGE, Buffer
+from ..errors import warn
+
+Buffer: TypeAlias = Any
+"""Bytes or a map: it can be sliced to bytes, searched, and viewed by NumPy."""
 
 # Linux allows a process about 65,000 maps, and malloc needs its share of them.
 MAX_LIVE_MAPS = 40_000
-HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
-advise = _libc.madvise
-"""`madvise(address, nbytes, advice)`. Unlike the method of a map, it lets other threads run."""
-advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc_mmap = _libc.mmap
 _libc_mmap.restype = ctypes.c_ssize_t
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc_munmap = _libc.munmap
-_libc_munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _memmap = np.memmap
 
@@ -48,49 +45,30 @@ class FileMap(mmap.mmap):
 _live: weakref.WeakValueDictionary[int, FileMap] = weakref.WeakValueDictionary()
 
 
-def can_map() -> bool:
-    return len(_live) < MAX_LIVE_MAPS
+def _has_room_for(size: int) -> bool:
+    """Whether a map would leave half of a limited address space (`ulimit -v`) to the program."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return limit == resource.RLIM_INFINITY or size + sum(map(len, list(_live.values()))) <= limit // 2
 
 
-def _map(address: int | None, size: int, protection: int, flags: int, fd: int = -1) -> int:
-    placed = _libc_mmap(address, size, protection, flags, fd, 0)
-    if placed == -1:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return placed
-
-
-def _reserve(size: int) -> FileMap:
-    """An anonymous range. A large one starts on a huge page's boundary, if no other thread gets there first.
-
-    Only then can the kernel map cached huge pages whole, which spares most page faults and TLB misses.
-    """
-    if size < 2 * HUGE_PAGE:
-        return FileMap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    # Python takes no address, but the kernel fills a gap from its top, so we leave one that ends well.
-    pages = -(-size // PAGE) * PAGE
-    room = _map(None, pages + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    gap = -room % HUGE_PAGE + pages
-    _libc_munmap(room, gap)
-    try:
-        return FileMap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    finally:
-        _libc_munmap(room + gap, pages + HUGE_PAGE - gap)
-
-
-def map_file(fd: int, size: int, path: str) -> FileMap:
+def map_file(fd: int, size: int, path: str) -> FileMap | None:
+    """The map of a whole file, or None if the system or its limits do not allow one."""
+    if len(_live) >= MAX_LIVE_MAPS:
+        warn(f"views of {MAX_LIVE_MAPS} files are alive, so further files are copied, not mapped")
+        return None
+    if not size or not _has_room_for(size):
+        return None
     # Before Python 3.13, mmap.mmap keeps a duplicate of the descriptor. So we let it reserve and own
     # an anonymous range, and map the file over that.
-    mapped = _reserve(size)
-    mapped.address = address_of(mapped)
-    mapped.filename = path
-    _map(mapped.address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd)
+    try:
+        mapped = FileMap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    except OSError:
+        return None
+    mapped.address, mapped.filename = _lowest_address(np.frombuffer(mapped, np.uint8)), path
+    if _libc_mmap(mapped.address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
+        return None
     _live[mapped.address] = mapped
     return mapped
-
-
-def address_of(buffer: Buffer) -> int:
-    return np.frombuffer(buffer, np.uint8).__array_interface__["data"][0]
 
 
 def view(
@@ -108,9 +86,16 @@ def view(
     return array
 
 
+def _lowest_address(array: np.ndarray) -> int:
+    backwards = (
+        stride * (size - 1) for size, stride in zip(array.shape, array.strides, strict=True) if stride < 0
+    )
+    return array.__array_interface__["data"][0] + sum(backwards)
+
+
 def sliced(array: Any, index: Any) -> Any:
     """`array[index]`, with the `offset` that NumPy leaves at the parent's value put right."""
     part = array[index]
     if type(part) is np.memmap and part.size:
-        part.offset = np.lib.array_utils.byte_bounds(part)[0] - array._mmap.address
+        part.offset = _lowest_address(part) - array._mmap.address
     return part

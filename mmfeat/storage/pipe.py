@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..errors import CommandError, FormatError, file_error
-from .source import MemorySource, Source, Spans, Window
+from ..errors import CommandError, Error, FormatError, file_error
+from .source import Cursor, MemorySource, Source, Window
 
 UNKNOWN_SIZE = 1 << 62
 # A damaged size in a header must not make us buffer the rest of a terabyte.
@@ -30,7 +30,7 @@ class PipeSource(Source):
     def __init__(self, path: str, file: Any) -> None:
         self.path = path
         self.size = UNKNOWN_SIZE
-        self.can_take = isinstance(file, io.FileIO | io.BufferedReader | io.BytesIO)
+        self.can_take = isinstance(file, io.FileIO | io.BufferedReader | io.BytesIO | Cursor)
         # read1 returns what has arrived rather than wait for a full buffer.
         self._read = getattr(file, "read1", file.read)
         self._read_into = getattr(file, "readinto1", getattr(file, "readinto", None))
@@ -90,10 +90,12 @@ class PipeSource(Source):
             return read(wanted)
         except (EOFError, zlib.error) as error:
             raise FormatError(f"{self.path}: the gzip stream is damaged after byte {at}: {error}") from None
+        except Error:
+            raise
         except OSError as error:
             raise file_error(self.path, error) from None
 
-    def window(self, start: int, stop: int, spans: Spans | None = None) -> Window:
+    def window(self, start: int, stop: int) -> Window:
         if not self.holds(stop):
             raise self.overrun(stop)
         return self._buffer, self._base

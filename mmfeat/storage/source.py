@@ -1,44 +1,56 @@
-"""What every source offers, and the one over bytes already in memory."""
+"""What every source offers, and the sources over bytes that are already in memory."""
 
 from __future__ import annotations
 
 import io
 import mmap
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from ..errors import FormatError
+import numpy as np
 
-Buffer: TypeAlias = Any  # bytes or a map: sliced to bytes, searched, and viewed by NumPy.
+from ..errors import FormatError
+from .maps import Buffer, FileMap
+from .overlap import overlapped
+from .version import UNSEEN
+
 Window: TypeAlias = tuple[Buffer, int]
-"""A buffer and the file offset of its first byte."""
+"""A buffer, and the offset in the file of its first byte."""
+Target: TypeAlias = "bytearray | memoryview | np.ndarray"
+"""Contiguous memory to read into."""
 Spans: TypeAlias = tuple[int, int, int, int, int]
-"""Part of a record: its first `head` bytes, then `count` runs of `length` bytes, `stride` apart, from
-`first`. In order `(head, first, length, stride, count)`, counted from the start of the window."""
+"""Part of a record, as `(head, first, length, stride, count)`: its first `head` bytes, and then `count` runs
+of `length` bytes that start at `first` and lie `stride` apart."""
 
 PAGE = mmap.PAGESIZE
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)
 
 
-def ranges_of(start: int, spans: Spans) -> list[tuple[int, int]]:
-    """The byte ranges of `spans`, joining those that would share a page anyway."""
-    head, first, length, stride, count = spans
-    if stride - length < PAGE:
-        length, count = stride * (count - 1) + length, 1
-    runs = [(start + first + i * stride, start + first + i * stride + length) for i in range(count)]
-    if first - head < PAGE:
-        return [(start, max(start + head, runs[0][1])), *runs[1:]]
-    return [(start, start + head), *runs]
+def bytes_of(target: Target) -> memoryview:
+    return target.reshape(-1).view(np.uint8).data if isinstance(target, np.ndarray) else memoryview(target)
+
+
+def size_of(targets: Sequence[Target]) -> int:
+    nbytes = 0
+    for target in targets:
+        nbytes += target.nbytes if isinstance(target, np.ndarray) else len(target)
+    return nbytes
 
 
 class Source:
-    """Bytes by offset. A subclass gives `read`, and overrides the rest where it can do better."""
+    """The bytes of one version of one file, by offset. It has no cursor, so threads can share it.
+
+    A subclass gives `read`, and overrides the rest where it can do better. Every read either gives exactly
+    the bytes asked for, from this version of the file, or raises an `mmfeat.Error`.
+    """
 
     path: str
     size: int
-    mapped = False
+    version = UNSEEN
     is_pipe = False
-    due = 0.0
-    """Until this time on the monotonic clock, a mapped source's `map` may be used without `window`."""
+    is_remote = False
+    """Whether every request is known to wait, so that requests should overlap from the first one on."""
+    near = 2 * PAGE
+    """A gap up to this size costs less to read than another request does."""
     first_read = PAGE
     """How many bytes a parser should ask for before it knows how many it needs."""
     damage: str | None = None
@@ -47,22 +59,45 @@ class Source:
     def read(self, start: int, stop: int) -> bytes:
         raise NotImplementedError
 
-    def window(self, start: int, stop: int, spans: Spans | None = None) -> Window:
-        """A buffer that holds bytes `start` to `stop`; with `spans`, perhaps only those parts of them."""
-        if stop > self.size:
-            raise self.overrun(stop)
-        if spans is None:
-            return self.read(start, stop), start
-        # Only the pages filled in here are ever backed by memory, however large the record.
-        large = stop - start > 1 << 20
-        flags = mmap.MAP_PRIVATE | _NO_RESERVE
-        sparse: Buffer = mmap.mmap(-1, stop - start, flags) if large else bytearray(stop - start)
-        for low, high in ranges_of(start, spans):
-            sparse[low - start : high - start] = self.read(low, high)
-        return sparse, start
+    def window(self, start: int, stop: int) -> Window:
+        """A buffer that holds those bytes, and perhaps others. It saves a copy of bytes that are in memory."""
+        return self.read(start, stop), start
+
+    def read_into(self, start: int, targets: Sequence[Target]) -> None:
+        """Fill the targets, one after another, with the bytes from `start` on."""
+        parts = list(map(bytes_of, targets))
+        buffer, base = self.window(start, start + sum(map(len, parts)))
+        data = memoryview(buffer)[start - base :]
+        for part in parts:
+            part[:], data = data[: len(part)], data[len(part) :]
+
+    def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
+        """Read each range of bytes to its position in `out`, with many in flight if storage is slow."""
+        memory = memoryview(out)
+
+        def read_one(task: tuple[int, int, int]) -> None:
+            start, size, position = task
+            self.read_into(start, [memory[position : position + size]])
+
+        tasks = zip(starts.tolist(), sizes.tolist(), positions.tolist(), strict=True)
+        for _ in overlapped(read_one, tasks, at_once=self.is_remote and len(starts) > 1):
+            pass
+
+    def map(self) -> FileMap | None:
+        """The map of the whole file, which has just been seen to be unchanged. None if it cannot have one."""
+        return None
+
+    def prefetch(self, start: int, stop: int) -> None:
+        """Start fetching bytes that will be wanted soon, if that is possible."""
+
+    def check(self) -> None:
+        """Raise `StaleIndexError` if the file is no longer the version that was opened."""
+
+    def release(self) -> None:
+        """Let go of descriptors, maps and the like. The next read gets them again."""
 
     def ahead(self, start: int, nbytes: int) -> Window:
-        """For scanning: a window from `start`, of at least `nbytes` unless the source ends first."""
+        """For parsers: a window from `start`, of at least `nbytes` unless the source ends first."""
         return self.window(start, min(self.size, start + nbytes))
 
     def peek(self, start: int, nbytes: int) -> bytes:
@@ -73,57 +108,77 @@ class Source:
     def holds(self, stop: int) -> bool:
         return stop <= self.size
 
-    def announce(self, ranges: list[tuple[int, int]]) -> None:
-        """Say which bytes will be wanted soon."""
-
-    def refresh(self) -> None:
-        """Raise `StaleIndexError` if the file is no longer the one that was opened."""
-
     def overrun(self, stop: int) -> FormatError:
         return FormatError(f"{self.path}: a record would end at byte {stop}, but the file has {self.size}")
 
 
-class Buffered(Source):
-    """For a scan of a source that is not mapped: many small looks share one read."""
-
-    def __init__(self, source: Source) -> None:
-        self.path, self.size, self.damage = source.path, source.size, source.damage
-        self._source = source
-        self._window: Window = (b"", 0)
-
-    def read(self, start: int, stop: int) -> bytes:
-        return self._source.read(start, stop)
-
-    def ahead(self, start: int, nbytes: int) -> Window:
-        buffer, base = self._window
-        if start < base or min(self.size, start + nbytes) > base + len(buffer):
-            self._window = self._source.ahead(start, max(2 * nbytes, 1 << 16))
-        return self._window
-
-
 class MemorySource(Source):
+    """Bytes that have no file, such as a command's output."""
+
     def __init__(self, path: str, data: bytes) -> None:
         self.path = path
         self.size = len(data)
         self._data = data
 
     def read(self, start: int, stop: int) -> bytes:
-        return self._data[start:stop]
+        return self.window(start, stop)[0][start:stop]
 
-    def window(self, start: int, stop: int, spans: Spans | None = None) -> Window:
+    def window(self, start: int, stop: int) -> Window:
         if stop > self.size:
             raise self.overrun(stop)
         return self._data, 0
 
 
+class HeldSource(Source):
+    """Another source with one stretch of it read already, so that the records there share a request."""
+
+    __slots__ = ("_start", "_stop", "_window", "parent")
+
+    def __init__(self, parent: Source, start: int, stop: int) -> None:
+        self.parent, self.path, self.size = parent, parent.path, parent.size
+        self._start, self._stop = start, stop
+        self._window = parent.window(start, stop)
+
+    def read(self, start: int, stop: int) -> bytes:
+        buffer, base = self.window(start, stop)
+        return buffer[start - base : stop - base]
+
+    def window(self, start: int, stop: int) -> Window:
+        if self._start <= start and stop <= self._stop:
+            return self._window
+        return self.parent.window(start, stop)
+
+    def read_into(self, start: int, targets: Sequence[Target]) -> None:
+        if self._start <= start and start + size_of(targets) <= self._stop:
+            super().read_into(start, targets)
+        else:
+            self.parent.read_into(start, targets)
+
+    def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
+        self.parent.read_many(starts, sizes, out, positions)
+
+    def map(self) -> FileMap | None:
+        return self.parent.map()
+
+    def prefetch(self, start: int, stop: int) -> None:
+        if start < self._start or stop > self._stop:
+            self.parent.prefetch(start, stop)
+
+    def check(self) -> None:
+        self.parent.check()
+
+
 class Cursor(io.RawIOBase):
-    """A source as a file object, for libraries that want one."""
+    """A source as a file object, for libraries and parsers that want one."""
 
     mode = "rb"
 
     def __init__(self, source: Source) -> None:
         self._source = source
         self._pos = 0
+
+    def readable(self) -> bool:
+        return True
 
     def seekable(self) -> bool:
         return True
@@ -135,7 +190,17 @@ class Cursor(io.RawIOBase):
         self._pos = pos
         return pos
 
-    def read(self, size: int = -1) -> bytes:
+    def _advance(self, nbytes: int) -> tuple[int, int]:
         start = min(self._pos, self._source.size)
-        self._pos = self._source.size if size < 0 else min(start + size, self._source.size)
-        return self._source.read(start, self._pos) if start < self._pos else b""
+        self._pos = self._source.size if nbytes < 0 else min(start + nbytes, self._source.size)
+        return start, self._pos
+
+    def read(self, size: int = -1) -> bytes:
+        start, stop = self._advance(size)
+        return self._source.read(start, stop) if start < stop else b""
+
+    def readinto(self, target: Any) -> int:
+        start, stop = self._advance(len(target))
+        if start < stop:
+            self._source.read_into(start, [memoryview(target)[: stop - start]])
+        return stop - start

@@ -8,7 +8,7 @@ import time
 import zlib
 from typing import NamedTuple
 
-from ..errors import FileError, StaleIndexError, file_error
+from ..errors import FileError, StaleIndexError, either, file_error
 
 _SAMPLE = 4096
 _READ_WHOLE_BELOW = 1 << 16
@@ -31,6 +31,10 @@ class Version(NamedTuple):
         return (self.size, self.mtime_ns, self.digest) == (other.size, other.mtime_ns, other.digest)
 
 
+UNSEEN = Version(-1, 0, 0, 0)
+"""The version of a file that has not been looked at, or of bytes that have no file."""
+
+
 def stamp_of(status: os.stat_result) -> int:
     return (status.st_ctime_ns ^ status.st_ino << 20) & (1 << 63) - 1
 
@@ -44,7 +48,8 @@ def open_file(path: str) -> tuple[int, os.stat_result]:
     status = os.fstat(fd)
     if not stat.S_ISREG(status.st_mode):
         os.close(fd)
-        hint = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device; read it with mmfeat.stream"
+        remedy = either("read it with mmfeat.stream", "save it to a file first")
+        hint = "a folder" if stat.S_ISDIR(status.st_mode) else f"a pipe or device; {remedy}"
         raise FileError(f"{path}: random access needs a regular file, and this is {hint}")
     return fd, status
 
@@ -94,4 +99,4 @@ def confirm(path: str, version: Version, *, whole: bool = False) -> Version | No
 
 def changed(path: str) -> StaleIndexError:
     what = "has changed" if os.path.exists(path) else "was deleted or moved"
-    return StaleIndexError(f"{path}: the file {what} since the store first read it; open the store again")
+    return StaleIndexError(f"{path}: the file {what} since it was opened; open it again")

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import kernels
+from ..batch import Request
 from ..errors import UsageError
-from ..reading.batches import Request, load_kernels
-from ..reading.joins import Join
-from ..reading.store import Store, contents_of
+from ..joining import Join
+from ..store import Store
 from .handover import Fields
 
 
@@ -88,7 +89,7 @@ class Dataset(torch.utils.data.Dataset):
     ) -> None:
         self.stores = dict(store.stores) if isinstance(store, Join) else {"data": store}
         self.frames, self.seed, self.dtype = frames, seed, dtype
-        self._parts = {name: contents_of(each) for name, each in self.stores.items()}
+        self._parts = self.stores
         self._first = next(iter(self._parts.values()))
         self._pads = pad if isinstance(pad, Mapping) else dict.fromkeys(self.stores, pad)
         if unknown := {*self._pads, *(crop or ())} - self.stores.keys():
@@ -97,16 +98,17 @@ class Dataset(torch.utils.data.Dataset):
             raise UsageError(f"frames={frames} must be positive")
         # In shared memory, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
-        models = {name: each.place(each.key_at(0)) for name, each in self._parts.items() if len(each)}
+        models = {name: each.record(each.key_at(0)) for name, each in self._parts.items() if len(each)}
         self._reals = {name for name, place in models.items() if place.dtype.kind == "f"}
-        self._text = {name for name, place in models.items() if not place.codec.is_array}
+        self._text = {name for name, place in models.items() if not place.is_array}
         self._cropped: Sequence[str] = ()
         if frames is not None:
-            timed = [name for name, place in models.items() if place.codec.is_array and place.codec.ndim]
+            timed = [name for name, place in models.items() if place.is_array and place.shape]
             self._cropped = crop or self._in_step(timed)
             for name in self._cropped:
-                self._parts[name].reader.resolved()  # Here, once, rather than in every worker.
-        load_kernels(place.codec for place in models.values())
+                self._parts[name].lengths  # noqa: B018  # Here, once, rather than in every worker.
+        for name in "decode", "lookup", "reading":
+            kernels.load(name)
 
     def _in_step(self, names: list[str]) -> list[str]:
         """The stores as long as the first of `names`. Any other must be of one size, as embeddings are."""
@@ -133,7 +135,7 @@ class Dataset(torch.utils.data.Dataset):
 
     def _starts(self, positions: np.ndarray, epoch: int) -> np.ndarray:
         part = self._parts[self._cropped[0]]
-        heights = part.reader.describe(part.selection.take(positions)).extents()[1]
+        heights = part.lengths[positions]
         salt = _mix(_mix(np.array([self.seed % 2**64], np.uint64) + np.uint64(1)) + np.uint64(epoch))
         choices = np.maximum(heights - self.frames, 0).astype(np.uint64) + np.uint64(1)
         return (_mix(_mix(positions.astype(np.uint64)) ^ salt) % choices).astype(np.int64)
@@ -153,12 +155,12 @@ class Dataset(torch.utils.data.Dataset):
             batch["starts"] = torch.from_numpy(starts)
         for name, part in self._parts.items():
             if name in self._text:
-                batch[name] = [part.value(key) for key in batch["keys"]]
+                batch[name] = [part[key] for key in batch["keys"]]
                 continue
             window = (starts, self.frames) if name in self._cropped else (None, None)
             dtype = self.dtype if name in self._reals else None
             request = Request(*window, self._pads.get(name, 0), dtype)
-            data, lengths = part.batch(part.selection.take(positions), request)
+            data, lengths = part.batch_of_rows(part.selection.take(positions), request)
             batch[name] = torch.from_numpy(data)
             batch["lengths" if name == "data" else f"{name}_lengths"] = torch.from_numpy(lengths)
         return Batch(batch)

@@ -10,8 +10,9 @@ from .. import formats
 from ..errors import FormatError, TruncatedError, marked
 from ..formats import npz
 from ..formats.listing import Hints, Listing
-from ..storage.local import open_source
-from ..storage.source import Buffered, Source
+from ..storage.buffered import Buffered
+from ..storage.local import open_local
+from ..storage.source import Source
 from .appending import Appender
 from .partial import PartialFile
 
@@ -28,7 +29,7 @@ class Recovered(NamedTuple):
 
 
 def _source(path: str) -> Source:
-    return Buffered(open_source(path, None, "pread"))
+    return Buffered(open_local(path, None, "pread"))
 
 
 def _scan(source: Source, format: str) -> tuple[Listing, FormatError | None]:

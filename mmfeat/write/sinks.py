@@ -17,10 +17,12 @@ from ..formats import npz
 from ..formats.codec import Layout
 from ..formats.listing import Listing, decode_key
 from ..formats.lists import location_of
-from ..indexing.catalog import Index, save_scans
-from ..indexing.inputs import PARTIAL, SUFFIX, find_inputs, one_file
+from ..indexing.build import save_scans
+from ..indexing.files import Role
+from ..indexing.index import Index
+from ..indexing.inputs import PARTIAL, find_inputs, one_file
 from ..indexing.scanning import Scan
-from ..indexing.table import DATA
+from ..indexing.sidecar import SUFFIX
 from ..options import Options, absolute
 from ..storage.version import identify
 from .appending import Appender, Piece
@@ -189,7 +191,7 @@ class FileSink(AppendingSink):
             Index(inputs, self._options)
         else:
             version = identify(self._partial.fd, os.fstat(self._partial.fd))
-            save_scans(inputs, self._options, [Scan(DATA, version, listing, self.to.format)])
+            save_scans(inputs, self._options, [Scan(Role.DATA, version, listing, self.to.format)])
 
     def abandon(self, *, keep: bool) -> None:
         self._partial.abandon(keep=keep)

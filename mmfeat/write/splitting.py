@@ -12,7 +12,7 @@ from ..atomic import replacing, scratch_name, writing_errors
 from ..errors import UsageError
 from ..formats.lists import location_of
 from ..indexing import sidecar
-from ..indexing.inputs import SUFFIX
+from ..indexing.sidecar import SUFFIX
 from .destinations import refuse_protected
 from .keys import SortedKeys
 from .partial import free_name

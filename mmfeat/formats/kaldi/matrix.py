@@ -20,7 +20,7 @@ import numpy as np
 from ... import kernels
 from ...errors import Damage, UsageError
 from ...storage.source import Buffer, Spans
-from ..codec import MAX_EMPTY_EXTENT, Blocks, Codec, Dense, Encoded, Layout, need
+from ..codec import MAX_EMPTY_EXTENT, Codec, Dense, Encoded, Layout, need
 
 MARKER = b"\0B"
 _MATRIX_SIZES = struct.Struct("<BiBi")
@@ -45,7 +45,8 @@ class Compressed(Codec, family="compressed"):
 
     kind = "matrix"
     fits_archive = True
-    is_bare = True
+    by_columns = True
+    header_decides = True
 
     def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
         super().__init__(name, dtype, head, ndim, inner)
@@ -85,7 +86,7 @@ class Compressed(Codec, family="compressed"):
         if not (height and width):
             return
         fits = 0 <= start <= rows - height and 0 <= left <= cols - width
-        if not fits or not 0 <= pos <= len(buffer) - self.size(rows, cols):
+        if not fits or not 16 - self.head <= pos <= len(buffer) - self.size(rows, cols):
             raise Damage("does not have the size that its index gives")
         flags = out.flags
         direct = out.dtype == _FLOAT32 and flags.c_contiguous and flags.aligned
@@ -95,11 +96,8 @@ class Compressed(Codec, family="compressed"):
         if not direct:
             np.copyto(out, target, "same_kind")
 
-    def decode_many(self, blocks: Blocks) -> bool:
-        if blocks.dtype != _FLOAT32 or (self.size(blocks.rows, blocks.cols) > blocks.nbytes).any():
-            return False
-        kernels.load("decode").decode_many(self.form, blocks.addresses + (self.head - 16), *blocks[2:-1])
-        return True
+    def fits(self, nbytes: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        return self.size(1.0 * rows, cols) <= nbytes
 
 
 def _codecs(marker: int) -> dict[bytes, Any]:

@@ -71,7 +71,6 @@ class IntVector(Codec, family="ints"):
 
     kind = "ints"
     fits_archive = True
-    is_bare = True
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
         return self.head, self.head + 5 * start, 5 * (stop - start), 0, 1

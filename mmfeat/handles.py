@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..formats.listing import decode_key
-from .copies import read_whole
+from .outputs import read_array
+from .record import Readable
 from .slicing import select
 
 
 class _Handle:
-    def __init__(self, place: Any) -> None:
-        self._place = place
+    """What is known of a record without reading it."""
+
+    def __init__(self, record: Readable) -> None:
+        self._record = record
 
     @property
     def key(self) -> str:
-        return decode_key(self._place.key)
+        return self._record.key
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._place.shape
+        return self._record.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._place.dtype
+        return self._record.dtype
 
 
 class Info(_Handle):
@@ -35,26 +38,26 @@ class Info(_Handle):
     @property
     def codec(self) -> str:
         """The record's encoding, such as ``FM``, ``CM2`` or ``npz``."""
-        return self._place.codec.name
+        return self._record.stored.codec.name
 
     @property
     def path(self) -> str:
-        return self._place.source.path
+        return self._record.stored.source.path
 
     @property
     def offset(self) -> int:
         """Where the record's header starts, as in an scp. Inside gzip it counts inflated bytes."""
-        return self._place.offset
+        return self._record.stored.offset
 
     @property
     def nbytes(self) -> int:
         """The stored size, from `offset` on."""
-        return self._place.nbytes
+        return self._record.stored.nbytes
 
     @property
     def meta(self) -> dict[str, Any]:
         """A wave's `rate`, an FEC file's `rates`, an HTK file's `period` and `kind`. Read on access."""
-        return self._place.meta()
+        return self._record.stored.meta()
 
     def __repr__(self) -> str:
         fields = ("key", "shape", "dtype", "codec", "path", "offset", "nbytes")
@@ -64,12 +67,12 @@ class Info(_Handle):
 class LazyArray(_Handle):
     """Indexing it reads only what the index needs. It pickles as its store and key."""
 
-    def __init__(self, place: Any, store: Any) -> None:
-        super().__init__(place)
-        self._store = store
+    def __init__(self, record: Readable, make: Callable[[str], LazyArray]) -> None:
+        super().__init__(record)
+        self._make = make
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self._store).lazy, (self._store, self.key)
+        return self._make, (self.key,)
 
     @property
     def ndim(self) -> int:
@@ -80,15 +83,15 @@ class LazyArray(_Handle):
         return math.prod(self.shape)
 
     def __len__(self) -> int:
-        return self._place.height
+        return self._record.length
 
     def __getitem__(self, index: Any) -> Any:
-        return select(self._place, index if type(index) is tuple else (index,))
+        return select(self._record, index if type(index) is tuple else (index,))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy:
-            return np.asarray(read_whole(self._place), dtype)
-        return np.asarray(select(self._place, ()), dtype)
+            return np.asarray(read_array(self._record), dtype)
+        return np.asarray(select(self._record, ()), dtype)
 
     def __repr__(self) -> str:
         return f"<LazyArray {self.key!r}: {self.shape} {self.dtype}>"

@@ -8,11 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..errors import MissingFileError, MissingKeyError, UsageError
-from ..formats.lists import COLUMNS, NoSuchColumn
-from ..options import Path
-from .contents import Contents
-from .opening import as_contents
+from .errors import MissingFileError, MissingKeyError, UsageError
+from .formats.lists import COLUMNS, NoSuchColumn
+from .opening import as_store
+from .options import Path
 from .store import Store
 
 _DATA_FOLDER = {
@@ -23,11 +22,11 @@ _DATA_FOLDER = {
 }
 
 
-def _rows_in(other: Contents, first: Contents) -> np.ndarray:
+def _rows_in(other: Store, first: Store) -> np.ndarray:
     """For each key of `first`, its row in `other`, or -1."""
     found: list[Any] = [np.empty(0, np.int64)]
     for chunk in first.selection.chunks():
-        found.append(other.reader.find_packed(first.index.whole().packed_keys(chunk), len(chunk)))
+        found.append(other.index.whole().find_many(first.index.whole().packed_keys(chunk), len(chunk)))
     rows = np.concatenate(found)
     return np.where(other.selection.holds(rows), rows, -1)
 
@@ -91,7 +90,7 @@ def join(*, intersect: bool = False, **stores: Any) -> Join:
     """
     if not stores:
         raise UsageError("join needs at least one store, as in join(feats=a, ali=b)")
-    opened = {name: as_contents(store) for name, store in stores.items()}
+    opened = {name: as_store(store) for name, store in stores.items()}
     (first_name, first), *others = opened.items()
     rows: dict[str, Any] = {name: _rows_in(other, first) for name, other in others}
     rows[first_name] = first.selection.rows
@@ -109,7 +108,7 @@ def join(*, intersect: bool = False, **stores: Any) -> Join:
             )
         rows[first_name] = first.selection.array()
         rows = {name: np.delete(found, np.concatenate(list(gaps.values()))) for name, found in rows.items()}
-    return Join({name: Store(each.with_rows(rows[name])) for name, each in opened.items()})
+    return Join({name: each.with_rows(rows[name]) for name, each in opened.items()})
 
 
 def _list_columns(path: str, raw: Any, options: dict[str, Any]) -> dict[str, Store]:
@@ -120,7 +119,7 @@ def _list_columns(path: str, raw: Any, options: dict[str, Any]) -> dict[str, Sto
     for column in COLUMNS:
         try:
             of_column = options | {"format": "lst", "column": column, "raw": raws.get(column)}
-            stores[column] = Store(as_contents(path, **of_column))
+            stores[column] = as_store(path, **of_column)
         except NoSuchColumn:
             if not stores or (isinstance(raw, Mapping) and column in raw):
                 raise
@@ -140,7 +139,5 @@ def open_joined(path: Path, *, intersect: bool = False, raw: Any = None, **optio
     paths = {name: os.path.join(path, file) for name, file in _DATA_FOLDER.items()}
     if not os.path.exists(paths["feats"]):
         raise MissingFileError(f"{path}: it has no feats.scp, so it is not a Kaldi data folder with features")
-    stores = {
-        name: Store(as_contents(file, **options)) for name, file in paths.items() if os.path.exists(file)
-    }
+    stores = {name: as_store(file, **options) for name, file in paths.items() if os.path.exists(file)}
     return join(intersect=intersect, **stores)

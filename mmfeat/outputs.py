@@ -1,23 +1,24 @@
-"""Reading into an array of the caller's own: its dtype, and whether `out=` fits."""
+"""The array that a read fills: its dtype, and whether the caller's `out=` fits."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import UsageError
-from ..formats.listing import decode_key
+from .errors import UsageError
+from .record import Readable
 
-# glibc gives freed arrays back to the kernel until it has seen a larger one freed, and faulting their pages
-# in again doubles the time of a read. This one is never touched, so it takes no memory.
-np.empty(30 << 20, np.uint8)
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
-def output(shape: tuple[int, ...], stored: np.dtype, dtype: Any, out: Any) -> np.ndarray:
+def output(
+    shape: tuple[int, ...], stored: np.dtype, dtype: DTypeLike | None, out: np.ndarray | None
+) -> np.ndarray:
     """The array to read `stored` values into: a new one, or the caller's `out` once it is seen to fit."""
     if out is None:
-        return np.empty(shape, _result_dtype(stored, dtype))
+        return np.empty(shape, stored if dtype is None and stored.isnative else _result_dtype(stored, dtype))
     if not isinstance(out, np.ndarray):
         raise UsageError(
             f"out= must be a NumPy array, not {type(out).__name__}; for a tensor pass tensor.numpy()"
@@ -31,10 +32,10 @@ def output(shape: tuple[int, ...], stored: np.dtype, dtype: Any, out: Any) -> np
     return out
 
 
-def _result_dtype(stored: np.dtype, asked: Any) -> np.dtype:
+def _result_dtype(stored: np.dtype, asked: DTypeLike | None) -> np.dtype:
     """The dtype to read into. Reals may be rounded to fewer bits, but nothing may wrap or be cut off."""
     if asked is None:
-        return stored if stored.isnative else stored.newbyteorder("=")
+        return stored.newbyteorder("=")
     try:
         dtype = np.dtype(asked)
     except TypeError as error:
@@ -44,16 +45,24 @@ def _result_dtype(stored: np.dtype, asked: Any) -> np.dtype:
     return dtype
 
 
-def read(place: Any, start: int, stop: int | None, dtype: Any, out: np.ndarray | None) -> np.ndarray:
-    codec = place.codec
-    if not codec.is_array:
-        raise UsageError(f"{decode_key(place.key)!r} is a {codec.name} record, not an array; use store[key]")
-    start, stop, _ = slice(start, stop).indices(place.height)
-    shape = codec.shape(max(0, stop - start), place.width)
-    out = output(shape, place.dtype, dtype, out)
-    place.fill(out if shape else out.reshape(1), start if shape else 0)
+def read_array(
+    record: Readable,
+    start: int | None = 0,
+    stop: int | None = None,
+    dtype: DTypeLike | None = None,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """A slice of rows as a dense array of the caller's own."""
+    if not record.is_array:
+        raise UsageError(
+            f"{record.key!r} is a {record.stored.codec.name} record, not an array; use store[key]"
+        )
+    shape = record.shape
+    if not shape:
+        out = output((), record.dtype, dtype, out)
+        record.fill(out.reshape(1), 0)
+        return out
+    start, stop, _ = slice(start, stop).indices(shape[0])
+    out = output((max(0, stop - start), *shape[1:]), record.dtype, dtype, out)
+    record.fill(out, start)
     return out
-
-
-def read_whole(place: Any) -> np.ndarray:
-    return read(place, 0, None, None, None)

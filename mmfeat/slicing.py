@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError
-from ..formats.kaldi.matrix import Compressed
-from ..formats.listing import decode_key
-from ..storage.maps import sliced
-from .place import frozen
+from .errors import UsageError
+from .record import Readable, Record, Value, frozen
+from .storage.maps import sliced
 
 _ALL = slice(None)
 # Rows further apart than this are read one by one.
@@ -51,45 +50,44 @@ def _narrow(index: Any, size: int, axis: int) -> tuple[int, int, Any] | None:
     return start, stop, rest
 
 
-def _scattered(place: Any, start: int, stop: int, rest: Any) -> tuple[np.ndarray, Any] | None:
+def _scattered(record: Readable, start: int, stop: int, rest: Any) -> tuple[np.ndarray, Any] | None:
     """A few rows from far apart, read one by one, and the index into them."""
-    rows: Any
+    rows: Iterable[int]
     if isinstance(rest, np.ndarray):
-        rows, rest = np.unique(rest, return_inverse=True)
-    elif rest.step:
+        distinct, rest = np.unique(rest, return_inverse=True)
+        rows = distinct.tolist()
+    elif isinstance(rest, slice) and rest.step:
         rows, rest = range(0, stop - start, abs(rest.step)), slice(None, None, 1 if rest.step > 0 else -1)
     else:
         return None
-    if place.nbytes * (stop - start) < _FAR_APART * len(rows) * place.rows:
+    stored, firsts = record.stored, [start + row for row in rows]
+    is_sparse = stored.nbytes * (stop - start) >= _FAR_APART * len(firsts) * stored.rows
+    if not (is_sparse and stored.codec.spans(stored.nbytes, stored.rows, stored.cols, 0, 1)):
         return None
-    return np.concatenate(
-        [place.values(start + int(row), start + int(row) + 1) for row in rows], dtype=place.dtype
-    ), rest
+    return np.concatenate([record.read(row, row + 1, True) for row in firsts], dtype=record.dtype), rest
 
 
-def select(place: Any, index: tuple[Any, ...]) -> Any:
+def select(record: Readable, index: tuple[Any, ...]) -> Value:
     """`value[index]`, touching only the rows and, where that saves work, the columns that it needs."""
-    codec = place.codec
     if not index:
-        return frozen(place.whole())
-    if not codec.by_rows:
-        raise UsageError(f"{decode_key(place.key)!r} is a {codec.name} record, which has no rows to slice")
-    rows = _narrow(index[0], place.height, 0) if codec.ndim else None
+        return record.read(0, record.length)
+    stored, shape = record.stored, record.shape
+    if not (record.is_array or stored.codec.by_rows):
+        raise UsageError(f"{record.key!r} is a {stored.codec.name} record, which has no rows to slice")
+    rows = _narrow(index[0], shape[0], 0) if shape else None
     if rows is None:
-        return frozen(sliced(place.whole(), index))
+        return frozen(sliced(record.read(0, record.length), index))
     start, stop, first = rows
     if first is _ALL and len(index) == 1:
-        return frozen(place.values(start, stop))
-    if not codec.is_array:
-        return place.values(start, stop)[first if len(index) == 1 else index]
-    viewed = codec.is_view and place.source.mapped and type(first) is slice
-    if (
-        not viewed
-        and type(first) is not int
-        and codec.spans(0, 1, 1, 0, 1)
-        and (few := _scattered(place, *rows))
-    ):
+        return record.read(start, stop)
+    if not record.is_array:
+        return record.read(start, stop)[first if len(index) == 1 else index]
+    is_view = type(first) is slice and stored.codec.is_view and stored.source.map() is not None
+    if not is_view and (few := _scattered(record, start, stop, first)):
         return frozen(few[0][few[1], *index[1:]])
-    if isinstance(codec, Compressed) and len(index) == 2 and (cols := _narrow(index[1], place.width, 1)):
-        return frozen(place.block(start, stop, *cols[:2])[first, cols[2]])
-    return frozen(sliced(place.values(start, stop), (first, *index[1:])))
+    if type(record) is Record and record.codec.by_columns and len(index) == 2:
+        if cols := _narrow(index[1], record.cols, 1):
+            left, right, second = cols
+            record.fill(block := np.empty((stop - start, right - left), record.dtype), start, left)
+            return frozen(block[first, second])
+    return frozen(sliced(record.read(start, stop), (first, *index[1:])))

@@ -4,59 +4,64 @@ from __future__ import annotations
 
 import contextlib
 import io
-import operator
 import os
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
-from .. import formats
-from ..errors import Damage, FormatError, UsageError, file_error, warn
-from ..formats import lists
-from ..formats.codec import Layout
-from ..formats.kaldi import archive
-from ..formats.kaldi.archive import read_in_order
-from ..indexing.scanning import hints_for
-from ..options import Options, make_options
-from ..specifiers import read_specifier
-from ..storage import gzip as gzipped
-from ..storage.pipe import PipeSource, command_pipe
-from ..storage.source import Buffer, Source
-from .contents import Own
-from .opening import open_with
-from .place import copy_plain, owned
+from . import formats
+from .errors import Damage, FormatError, UsageError, file_error, marked, option, warn
+from .formats import lists
+from .formats.codec import Layout
+from .formats.kaldi import archive
+from .formats.kaldi.archive import read_in_order
+from .indexing.scanning import hints_for
+from .opening import Skipped, open_every_line
+from .options import Options, absolute, make_options
+from .record import Value, whole_copy, writable
+from .specifiers import Specifier, read_specifier
+from .storage import gzip as gzipped
+from .storage.local import open_local
+from .storage.pipe import PipeSource, command_pipe
+from .storage.source import Buffer, Cursor, Source
 
-Streamed = tuple[str, Any]
-"""A key, and what an `Own` made of its `Place` or its `_Arrived`."""
+Streamed = tuple[str, Value]
+Copy = Callable[[Any], Value]
+"""Makes the caller's own value of a `Readable` or an `_Arrived`."""
 
 
 class _Arrived:
-    """A record that has come through a pipe, with as much of `Place` as a reader of streams needs."""
+    """A record that has come through a pipe, with as much of `Record` as a reader of streams needs."""
 
-    __slots__ = ("_buffer", "_pos", "_record", "_whence", "codec")
+    __slots__ = ("_buffer", "_pos", "_record", "_whence", "codec", "length")
 
     def __init__(self, record: Layout, buffer: Buffer, pos: int, whence: tuple[str, int, str]) -> None:
         self._record, self._buffer, self._pos, self._whence = record, buffer, pos, whence
-        self.codec = record.codec
+        self.codec, self.length = record.codec, record.rows
 
-    def own(self) -> Any:
+    @property
+    def stored(self) -> _Arrived:
+        return self
+
+    def read(self, start: int, stop: int, copy: bool) -> Value:
         codec, _, rows, cols = self._record
         if codec.is_plain and codec.dtype.isnative:
-            if type(self._buffer) is np.ndarray:  # Read for this record alone.
-                return np.ndarray(codec.shape(rows, cols), codec.dtype, self._buffer, self._pos + codec.head)
-            return copy_plain(codec, self._buffer, self._pos, rows, cols)
+            array = np.ndarray(codec.shape(rows, cols), codec.dtype, self._buffer, self._pos + codec.head)
+            return (
+                array if type(self._buffer) is np.ndarray else array.copy()
+            )  # An array is this record's alone.
         try:
-            return owned(self._record.decode(self._buffer, self._pos))
+            return writable(self._record.decode(self._buffer, self._pos))
         except Damage as damage:
             raise damage.at(*self._whence) from None
 
     def meta(self) -> dict[str, Any]:
         return self.codec.meta(self._buffer, self._pos, *self._record[1:])
 
-    def stored(self) -> bytes:
+    def stored_bytes(self) -> bytes:
         return self._buffer[self._pos : self._pos + self._record.nbytes]
 
 
@@ -79,11 +84,19 @@ def for_one_pass(options: Options) -> Options:
     return options._replace(duplicates="all") if options.duplicates == "error" else options
 
 
-def _from_store(source: Any, options: Options, own: Own) -> Iterator[Streamed]:
-    return open_with(source, for_one_pass(options)).items(own)
+def _from_store(source: Any, options: Options, copy: Copy) -> Iterator[Streamed]:
+    store = open_every_line(source, for_one_pass(options))
+    if not store.index.inputs.has_permissive_list():
+        yield from store.copies(copy)
+        return
+    skipped = Skipped(store.index)
+    yield from filter(None, store.read_each(lambda record: (record.key, copy(record)), skipped.note))
+    skipped.report()
 
 
-def _from_copy(source: PipeSource, name: str, options: Options, own: Own) -> Iterator[Streamed]:
+def _from_spooled(
+    source: PipeSource, name: str, permissive: bool, options: Options, copy: Copy
+) -> Iterator[Streamed]:
     """Lists and the formats that need their size are spooled to a temporary file, and read from there."""
     import shutil
     import tempfile
@@ -92,21 +105,21 @@ def _from_copy(source: PipeSource, name: str, options: Options, own: Own) -> Ite
         path = os.path.join(
             folder, os.path.basename(source.path) if os.path.exists(source.path) else "stream"
         )
-        with open(path, "wb") as copy:
-            shutil.copyfileobj(_Rest(source), copy)
+        with open(path, "wb") as file:
+            shutil.copyfileobj(_Rest(source), file)
         options = options._replace(format=options.format if options.kind else name, index_dir=folder)
-        yield from _from_store(f"scp:{path}" if name == "scp" else path, options, own)
+        yield from _from_store(f"scp{',p' * permissive}:{path}" if name == "scp" else path, options, copy)
 
 
 def _from_pipe(
-    name: str, file: IO[bytes], table: str | None, options: Options, own: Own
+    name: str, file: IO[bytes] | Cursor, specifier: Specifier, options: Options, copy: Copy
 ) -> Iterator[Streamed]:
     source = PipeSource(name, file)
     if source.peek(0, 3) == gzipped.MAGIC:
         import gzip
 
         source = PipeSource(name, gzip.GzipFile(fileobj=_Rest(source)))
-    known = table or (None if options.kind else options.format) or ("raw" if options.raw else None)
+    known = specifier.table or (None if options.kind else options.format) or ("raw" if options.raw else None)
     if known is None:
         head = source.peek(0, 14)
         formats.refuse_by_name(name, head)
@@ -114,32 +127,38 @@ def _from_pipe(
         if known is None and not options.kind and lists.sniff_scp(source.ahead(0, 0)[0], name):
             known = "scp"
     if known not in (None, "ark"):
-        yield from _from_copy(source, known, options, own)
+        yield from _from_spooled(source, known, specifier.permissive, options, copy)
         return
     if options.duplicates != "error" or options.keys != "record":
-        raise UsageError(f"{name}: duplicates= and keys= need a file; a stream gives each record as it comes")
-    yield from from_archive(source, options, own)
+        raise UsageError(
+            f"{name}: {option('duplicates')} and {option('keys')} need a file; a stream gives each record as it comes"
+        )
+    yield from _from_archive(source, options, copy)
 
 
-def from_archive(source: Source, options: Options, own: Own) -> Iterator[Streamed]:
+def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Streamed]:
     name = source.path
     hints = hints_for(name if os.path.exists(name) else "stream", options)
+    count = 0
     try:
         for key, offset, record, buffer, pos in read_in_order(source, hints):
-            yield key, own(_Arrived(record, buffer, pos, (name, offset, key)))
+            yield key, copy(_Arrived(record, buffer, pos, (name, offset, key)))
+            count += 1
     except FormatError as error:
         if not options.salvage:
             raise
-        warn(f"only the records before the damage were read: {error}")
+        warn(f"only the {count:,} records before the damage were read: {marked(error)}")
 
 
 @contextlib.contextmanager
-def opened(location: str) -> Iterator[IO[bytes]]:
+def opened(location: str) -> Iterator[IO[bytes] | Cursor]:
     if location == "-":
         yield sys.stdin.buffer
     elif location.endswith("|"):
         with command_pipe(location[:-1].strip()) as pipe:
             yield pipe
+    elif os.path.isfile(location):  # Through a source, so that a file that is rewritten meanwhile is noticed.
+        yield Cursor(open_local(absolute(location, os.getcwd()), None, "pread"))
     else:
         try:
             file = open(location, "rb", buffering=0)
@@ -181,36 +200,30 @@ def _is_archive(path: str, table: str | None, options: Options) -> bool:
     return table == "ark" or archive.sniff_arrays(head, 0)
 
 
-def values_of(source: Any, options: Options, own: Own) -> Iterator[Streamed]:
+def values_of(source: Any, options: Options, copy: Copy) -> Iterator[Streamed]:
     if hasattr(source, "read"):
         if isinstance(source, io.TextIOBase):
             if not hasattr(source, "buffer"):
                 raise UsageError("a file object to stream must be binary, as from open(path, 'rb')")
             source = source.buffer
         name = getattr(source, "name", None)
-        yield from _from_pipe(
-            name if isinstance(name, str) and name else "the stream", source, None, options, own
-        )
+        name = name if isinstance(name, str) and name else "the stream"
+        yield from _from_pipe(name, source, Specifier(None, name), options, copy)
         return
     if isinstance(source, str | os.PathLike):
-        location, table = os.fspath(source), None
-        # Only text that the caller typed is a specifier; a Path object or an existing name never runs.
-        literal = not isinstance(source, str) or os.path.lexists(location)
-        if literal:
-            location = os.path.join(".", location) if location.endswith("|") or location == "-" else location
-        else:
-            specifier = read_specifier(location)
-            location, table = specifier.location, specifier.table
-            options = options._replace(salvage=options.salvage or (specifier.permissive and table == "ark"))
-        if not (literal and location.endswith("|")) and (
-            is_stream(source) or _is_archive(location, table, options)
+        # Only text that the caller typed is a specifier. A Path object or an existing name never runs.
+        is_typed = isinstance(source, str) and not os.path.lexists(source)
+        specifier = read_specifier(os.fspath(source)) if is_typed else Specifier(None, os.fspath(source))
+        location = specifier.location
+        if (is_typed or not specifier.is_stream) and (
+            is_stream(source) or _is_archive(location, specifier.table, options)
         ):
+            salvage = options.salvage or (specifier.permissive and specifier.table == "ark")
             with opened(location) as file:
-                yield from _from_pipe(
-                    "standard input" if location == "-" else location, file, table, options, own
-                )
+                name = "standard input" if location == "-" else location
+                yield from _from_pipe(name, file, specifier, options._replace(salvage=salvage), copy)
             return
-    yield from _from_store(source, options, own)
+    yield from _from_store(source, options, copy)
 
 
 def stream(source: Any, **options: Any) -> Iterator[tuple[str, Any]]:
@@ -229,4 +242,4 @@ def stream(source: Any, **options: Any) -> Iterator[tuple[str, Any]]:
     CommandError
         At the end of the records, if the command failed.
     """
-    return values_of(source, make_options(**options), operator.methodcaller("own"))
+    return values_of(source, make_options(**options), whole_copy)

@@ -1,4 +1,4 @@
-"""Kernels that look up and check many records at once. Importing this module loads numba."""
+"""The kernel that looks up many keys at once."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ import numpy as np
 from numba import njit
 from numpy import int64, uint8, uint16, uint32
 
-from ..formats.listing import ROW
-from ..kernels.jit import BYTES, INTS, compiled
-from ..kernels.vectors import peek, prefetch
+from .jit import BYTES, compiled
+from .vectors import peek, prefetch
 
-_ROW_SIZE = ROW.itemsize
-_KEY_NBYTES = ROW.fields["key_nbytes"][1]  # type: ignore[index]
+# A row of the table starts with its key's position, and ends with its key's size.
+_ROW_SIZE, _KEY_NBYTES = 56, 54
 
 
 def _crc_tables() -> np.ndarray:
@@ -59,7 +58,8 @@ def _same(left: int, right: int, nbytes: int) -> bool:
 def find_many(wanted: Any, slots: Any, shift: int, rows: Any, keys: Any, out: Any) -> bool:
     """Fill `out` with the rows of the NUL-ended keys in `wanted`, -1 if missing. False if they miscount.
 
-    It goes in passes, each asking for the memory of the next, so that the cache misses overlap.
+    The table must have been validated. It goes in passes, each asking for the memory of the next, so that
+    the cache misses overlap.
     """
     count = len(out)
     starts, homes = np.zeros(count + 2, int64), np.empty(count, int64)
@@ -90,43 +90,3 @@ def find_many(wanted: Any, slots: Any, shift: int, rows: Any, keys: Any, out: An
             slot += 1
         out[i] = int64(slots[slot]) - 1
     return found == count
-
-
-@compiled(f"int64({INTS}, {INTS}, Array(uint32, 1, 'A', readonly=True), {INTS})")
-def first_mismatch(addresses: Any, nbytes: Any, checks: Any, probes: Any) -> int:
-    """The first record whose bytes do not have its checksum, or a negative number.
-
-    Also touches the `probes`, so that the time this takes tells whether they were in memory.
-    """
-    touched = 0
-    for address in probes:
-        touched |= peek(address, uint8)
-    for i in range(len(addresses)):
-        if i + 16 < len(addresses):
-            prefetch(addresses[i + 16])
-            prefetch(addresses[i + 16] + nbytes[i + 16])
-        if _crc32(addresses[i], nbytes[i]) != checks[i]:
-            return i
-    return -1 - touched
-
-
-@compiled(f"void({INTS}, {BYTES}, {INTS}, {INTS}, {BYTES}, {BYTES}, int64[::1])")
-def match_headers(
-    addresses: Any, keys: Any, key_starts: Any, key_nbytes: Any, header: Any, joins_key: Any, checks: Any
-) -> None:
-    """Give the checksum of each record that follows its own key and has `header`, and -1 for the rest.
-
-    The rest include those after a byte that `joins_key`, unless `checks` came in non-zero for them.
-    """
-    for i in range(len(addresses)):
-        if i + 16 < len(addresses):
-            prefetch(addresses[i + 16] - 16)
-        lead = key_nbytes[i] + 1
-        start = addresses[i] - lead
-        alike = (
-            _same(start, int64(keys.ctypes.data) + key_starts[i], lead - 1)
-            and peek(addresses[i] - 1, uint8) == 32
-        )
-        alike = alike and _same(addresses[i], int64(header.ctypes.data), len(header))
-        alike = alike and (checks[i] != 0 or not joins_key[peek(start - 1, uint8)])
-        checks[i] = _crc32(start, lead + len(header)) if alike else -1

@@ -1,0 +1,149 @@
+"""Many records, padded or cropped, decoded straight into one array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from . import parallel
+from .errors import UsageError
+from .locator import Locator
+from .outputs import output
+from .record import Readable
+from .runs import read_run
+from .storage.overlap import in_parts, overlapped
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+# Below this much output a thread costs more than it saves.
+_BYTES_PER_THREAD = 1 << 20
+
+
+class Request(NamedTuple):
+    """The arguments of `Store.batch`."""
+
+    starts: ArrayLike | None = None
+    frames: int | None = None
+    pad: float = 0
+    dtype: DTypeLike | None = None
+    out: np.ndarray | None = None
+
+
+def _shared_form(records: Sequence[Readable]) -> tuple[tuple[int, ...] | None, np.dtype]:
+    """The dimensions after the first, which all must share (None for scalars), and a dtype that holds all."""
+    # Kaldi writes every empty matrix as 0 x 0, whatever its neighbours' width.
+    model = records[0] if records[0].length else max(records, key=lambda record: record.length)
+    model_shape, dtype = model.shape, model.dtype
+    for record in records:
+        if not record.is_array:
+            name = record.stored.codec.name
+            raise UsageError(f"{record.key!r} is a {name} record, not an array, so it cannot be in a batch")
+        if record is model:
+            continue
+        shape = record.shape
+        if (shape[1:] != model_shape[1:] or len(shape) != len(model_shape)) and record.length:
+            raise UsageError(
+                f"{record.key!r} has the shape {shape} and {model.key!r} has {model_shape}; "
+                "only the first dimension may differ in a batch"
+            )
+        if record.dtype != dtype:
+            dtype = np.result_type(dtype, record.dtype)
+    return model_shape[1:] if model_shape else None, dtype
+
+
+def _starts(records: Sequence[Readable], given: ArrayLike) -> list[int]:
+    array = np.asarray(given)
+    if array.dtype.kind not in "iu" or array.shape not in ((), (len(records),)):
+        raise UsageError(f"starts= must be an integer, or one for each of the {len(records)} keys")
+    starts = array.tolist() if array.ndim else [int(array)] * len(records)
+    for record, start in zip(records, starts, strict=True):
+        if not 0 <= start <= record.length:
+            raise UsageError(f"{record.key!r} has {record.length} rows, so it cannot start at row {start}")
+    return starts
+
+
+def _check_pad(pad: float, dtype: np.dtype) -> None:
+    try:
+        with np.errstate(all="raise"):
+            value = np.array(pad, dtype)
+        if value.ndim or (dtype.kind in "iub" and value.item() != pad) or pad is None:
+            raise ValueError
+    except (TypeError, ValueError, ArithmeticError):
+        raise UsageError(f"pad={pad!r} is not a number that {dtype} can hold") from None
+
+
+class _Plan(NamedTuple):
+    """A request that has been checked against its records."""
+
+    out: np.ndarray
+    by_frames: np.ndarray
+    """`out`, with an axis of frames also if the records are scalars."""
+    starts: list[int]
+    counts: list[int]
+
+
+def _plan(records: Sequence[Readable], size: int, request: Request) -> _Plan:
+    """Whatever can be refused is refused here, before a value is written. One record may stand for `size` like it."""
+    given_starts, frames, pad, dtype, out = request
+    if frames is not None and not (isinstance(frames, int | np.integer) and frames >= 0):
+        raise UsageError(f"frames= must be a whole number that is not negative, not {frames!r}")
+    inner, stored = _shared_form(records)
+    if inner is None and (frames is not None or given_starts is not None):
+        raise UsageError(f"{records[0].key!r} is a scalar, so it cannot be cropped")
+    starts = [0] * len(records) if given_starts is None else _starts(records, given_starts)
+    counts = [record.length - start for record, start in zip(records, starts, strict=True)]
+    if frames is not None:
+        counts = [min(count, frames) for count in counts]
+    else:  # A longer `out` is padded to its end, so one buffer serves every batch.
+        frames = max(*counts, out.shape[1] if isinstance(out, np.ndarray) and out.ndim > 1 else 0)
+    out = output((size,) if inner is None else (size, int(frames), *inner), stored, dtype, out)
+    if type(pad) is not int or pad:
+        _check_pad(pad, out.dtype)
+    return _Plan(out, out[:, None] if inner is None else out, starts, counts)
+
+
+def fill_batch(
+    locator: Locator, records: Sequence[Readable], request: Request
+) -> tuple[np.ndarray, np.ndarray]:
+    """The batch of some located records, and the rows that each filled."""
+    out, by_frames, starts, counts = _plan(records, len(records), request)
+    frames, pad = by_frames.shape[1], request.pad
+
+    def fill_one(i: int) -> None:
+        if count := counts[i]:
+            records[i].fill(by_frames[i, :count], starts[i])
+        if count < frames:
+            by_frames[i, count:] = pad
+
+    def fill_part(part: slice) -> None:
+        for _ in overlapped(fill_one, range(len(records))[part], at_once=locator.is_remote, nbytes=nbytes):
+            pass
+
+    def nbytes(i: int) -> int:
+        return by_frames.strides[0]
+
+    if len(records) == 1:
+        fill_one(0)
+    else:
+        threads = min(len(records), out.nbytes // _BYTES_PER_THREAD)
+        in_parts(fill_part, len(records), min(threads, parallel.get_threads()) if threads > 1 else 1)
+    return out, np.array(counts, np.int64)
+
+
+def batch_of_run(
+    locator: Locator, rows: np.ndarray, request: Request
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The same for many small records of one shape, read at once. None if they are not such."""
+    if request.starts is not None or (run := read_run(locator, rows)) is None or not run.is_one_array():
+        return None
+    out, by_frames, _, (count,) = _plan([run.first], len(rows), request)
+    np.copyto(
+        by_frames[:, :count],
+        run.values().reshape(len(rows), -1, *by_frames.shape[2:])[:, :count],
+        "same_kind",
+    )
+    by_frames[:, count:] = request.pad
+    return out, np.full(len(rows), count)

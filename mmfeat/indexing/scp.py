@@ -1,0 +1,269 @@
+"""The judge of scp lines: it follows a line to its record, and makes sure that this is the one the key means."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import string
+from typing import NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from ..errors import Damage, FormatError, StaleIndexError, Truncated, option
+from ..formats.codec import Codec, Layout
+from ..formats.kaldi import matrix, records
+from ..formats.kaldi.kinds import Kinds, readings_of
+from ..formats.listing import decode_key
+from ..options import Options
+from ..storage import pool
+from ..storage.source import Source
+from ..storage.version import UNSEEN
+from .files import Role
+from .index import Index, own_index
+from .renaming import Line, is_renaming
+from .scanning import scan_source
+from .table import Entry
+
+MATRIX_HEADER = 32
+"""More than the header of any matrix or vector."""
+SMALL_ARCHIVE = 16 << 20
+"""An archive below this size is simply scanned when in any doubt."""
+
+_MATRICES = {matrix.MARKER + token: codec for token, codec in matrix.MARKED.items()}
+_USUAL_KEY_BYTES = (string.ascii_letters + string.digits + "-_").encode()
+_new = tuple.__new__
+
+
+class Located(NamedTuple):
+    """Where a line leads. `key_distance` is 0 unless the record lies just after the line's own key."""
+
+    offset: int
+    layout: Layout
+    header_crc: int
+    key_distance: int
+
+
+def key_byte_flags(key_bytes: bytes) -> bytes:
+    """For each byte, whether it could be part of a key rather than the end of the record before it."""
+    return bytes(byte in key_bytes for byte in range(256))
+
+
+class Judge:
+    """Judges locations in one file that come with no list, as those of Lhotse and `load_mat` do."""
+
+    _is_key_byte = key_byte_flags(_USUAL_KEY_BYTES)
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source, self._options = source, options
+        self._trusts_offsets = options.renamed
+        self._own_index: Index | None = None
+
+    def release(self) -> None:
+        self._own_index = None
+
+    def follow(self, source: Source, key: bytes | None, offset: int, row: int = 0) -> Located:
+        """The record at `offset`, or the whole file's if that is not positive. With no key, none is compared.
+
+        `source` is this judge's file, perhaps with some of its bytes at hand.
+        """
+        try:
+            if offset <= 0:
+                return self._whole_file(key)
+            if offset > source.size:
+                raise self._stale(key, offset, f"the file has only {source.size} bytes")
+            key_distance = len(key) + 1 if key else 0
+            start = offset - key_distance - 1 if offset > key_distance else 0
+            buffer, base = source.window(start, min(offset + MATRIX_HEADER, source.size))
+            pos = offset - base
+            if key and not (
+                offset >= key_distance
+                and buffer[pos - key_distance : pos - 1] == key
+                and buffer[pos - 1] in b" \t"
+                and not (
+                    offset > key_distance
+                    and self._is_key_byte[buffer[start - base]]
+                    and not self._trusts_offsets
+                    and not self._is_whole_key(source, key, offset, row)
+                )
+            ):
+                if not self._trusts_offsets:
+                    return self._ask_archive(key, offset, row)
+                key_distance = 0
+            codec = None if self._options.format else _MATRICES.get(buffer[pos : pos + 5])
+            if codec is not None:
+                layout = matrix.parse(codec, buffer, pos, len(buffer))
+            elif parsed := self._parse(source, key, offset, has_own_key=key_distance > 0):
+                layout = parsed
+                buffer, base = source.window(start, offset + layout.codec.head)
+                pos = offset - base
+            else:
+                return self._ask_archive(key, offset, row)
+            if offset + layout.nbytes > source.size:
+                raise Truncated(layout.nbytes, source.size - offset)
+            header_crc = crc32(buffer[pos - key_distance : pos + layout.codec.head])
+            return _new(Located, (offset, layout, header_crc, key_distance))
+        except Damage as damage:
+            raise damage.at(source.path, max(offset, 0), decode_key(key) if key else None) from None
+
+    def _parse(self, source: Source, key: bytes | None, offset: int, *, has_own_key: bool) -> Layout | None:
+        """Any kind of record. None if only the archive's other records can tell what it is."""
+        front = source.peek(offset - 1, 5)
+        # With no key to go by, the middle of a binary record must not pass for a line of text.
+        if not (
+            has_own_key
+            or front[:1].isspace()
+            or front[1:].startswith((b"\0", b"RIF", b" [", b"NPY", b"AUDI"))
+        ):
+            raise self._stale(key, offset, "no record starts there")
+        kind = self._options.kind
+        readings, kinds = readings_of(records.parse_at(source, offset, kind)), Kinds(kind)
+        if len(readings) > 1 and not kind and key:
+            return None
+        kinds.admit(readings)
+        layout = readings[kinds.choose(readings)]
+        # A cut record can pass for a scalar or for a last line.
+        may_be_cut = not layout.codec.ndim or (layout.codec.is_text and offset + layout.nbytes == source.size)
+        return None if may_be_cut and has_own_key else layout
+
+    def _whole_file(self, key: bytes | None) -> Located:
+        source, options = self.source, self._options
+        scan = scan_source(source, UNSEEN, None, options._replace(format=options.kind, salvage=False))
+        rows, keys, _ = scan.listing.finish()
+        # A lone record under another key is fine in an npz or a command's output, but not in an archive.
+        misnamed = key and scan.format == "ark" and not scan.listing.uses_stem and keys[:-1] != key
+        if scan.role != Role.DATA or len(rows) != 1 or (misnamed and not source.path.endswith("|")):
+            whose = f" for {decode_key(key)!r}" if key else ""
+            raise FormatError(
+                f"{source.path}: the location{whose} names this whole file, which holds {len(rows)} keyed "
+                "records; it lacks an offset or is cut short"
+            )
+        entry = Entry._make(rows[0].item())
+        return self._located(entry, list(scan.listing.codecs)[entry.codec - 1], has_own_key=keys[:-1] == key)
+
+    def _located(self, entry: Entry, codec: Codec, *, has_own_key: bool) -> Located:
+        layout = Layout(codec, entry.nbytes, entry.rows, entry.cols)
+        if has_own_key or not entry.key_distance:
+            return Located(entry.offset, layout, entry.header_crc, entry.key_distance)
+        return Located(
+            entry.offset, layout, crc32(self.source.read(entry.offset, entry.offset + codec.head)), 0
+        )
+
+    def _archive_index(self) -> Index:
+        if (index := self._own_index) is None:
+            index = self._own_index = own_index(self.source.path, self.source.version, self._options)
+            pool.admit(self)
+        return index
+
+    def _ask_archive(self, key: bytes | None, offset: int, row: int) -> Located:
+        """Ask the archive's own index which record lies at the offset, and whether this key may mean it."""
+        index = self._archive_index()
+        archive = index.whole()
+        found = archive.find(key) if key else None
+        if found and found[1].offset == offset:
+            return self._located(found[1], archive.codecs[found[1].codec - 1], has_own_key=True)
+        at = bisect.bisect_left(archive.rows["offset"], offset)
+        if at == len(archive) and (damage := index.damage()):
+            raise FormatError(f"{damage[0]}; so {_subject(key)} at byte {offset} cannot be read")
+        if at == len(archive) or (entry := archive.entry(at)).offset != offset:
+            raise self._stale(key, offset, "no record starts there")
+        stored = archive.key_of(entry)
+        if key and stored != key and not (self._trusts_offsets or self._is_renamed(is_elsewhere=bool(found))):
+            raise self._stale(key, offset, f"the record there is {decode_key(stored)!r}", may_be_renamed=True)
+        return self._located(entry, archive.codecs[entry.codec - 1], has_own_key=stored == key)
+
+    def _is_renamed(self, *, is_elsewhere: bool) -> bool:
+        """Whether a key may mean a record that is stored under another."""
+        return not is_elsewhere
+
+    def _is_whole_key(self, source: Source, key: bytes, offset: int, row: int) -> bool:
+        """Whether the key before the offset is surely all of the stored one, although 1 is also the end of 11."""
+        return source.size >= SMALL_ARCHIVE
+
+    def _stale(
+        self, key: bytes | None, offset: int, finding: str, *, may_be_renamed: bool = False
+    ) -> StaleIndexError:
+        remedy = f", or pass {option('renamed', True)} if the scp renames keys on purpose" * may_be_renamed
+        return StaleIndexError(
+            f"{self.source.path}: {_subject(key)} should be at byte {offset}, but {finding}; the archive was "
+            f"cut or rewritten, so make the scp again (mmfeat index ARCHIVE --scp OUT){remedy}"
+        )
+
+
+def _subject(key: bytes | None) -> str:
+    return repr(decode_key(key)) if key else "a record"
+
+
+class Lines:
+    """What the judges of one index share: its lines, by the file that they name."""
+
+    def __init__(self, index: Index) -> None:
+        self.index = index
+        self.is_key_byte = key_byte_flags(bytes.fromhex(index.table.header.key_bytes) + b"-_0123456789")
+
+    @functools.cached_property
+    def _by_file(self) -> tuple[np.ndarray, np.ndarray]:
+        table = self.index.whole()
+        counts = np.bincount(table.rows["file"], minlength=len(table.files))
+        return np.argsort(table.rows["file"], kind="stable").astype(np.uint32), np.append(
+            0, np.cumsum(counts)
+        )
+
+    def into(self, file: int) -> list[Line]:
+        table, (order, bounds) = self.index.whole(), self._by_file
+        rows = order[bounds[file] : bounds[file + 1]]
+        ranged = np.zeros(len(rows), bool) if table.ranges is None else table.ranges[rows].max(1) >= 0
+        columns = table.packed_keys(rows).split(b"\0"), table.rows["offset"][rows].tolist(), ranged.tolist()
+        return [line for line in map(Line, *columns) if line.offset > 0]
+
+
+class ListJudge(Judge):
+    """Judges the lines of one list that point into one file. The list's other lines are its evidence."""
+
+    def __init__(self, source: Source, lines: Lines, file: int) -> None:
+        super().__init__(source, lines.index.options)
+        self._lines, self._file, self._is_key_byte = lines, file, lines.is_key_byte
+
+    @functools.cached_property
+    def _is_newer(self) -> bool:
+        """Whether the archive was written after the list."""
+        index = self._lines.index
+        return self.source.version.mtime_ns > index.file(index.file(self._file).parent).version.mtime_ns
+
+    @functools.cached_property
+    def _verdict(self) -> bool:
+        lines, archive = self._lines, self._archive_index().whole()
+        is_only_line = len(lines.index.table) == 1
+        return is_renaming(
+            lines.into(self._file), archive, is_newer=self._is_newer, is_only_line=is_only_line
+        )
+
+    def _is_renamed(self, *, is_elsewhere: bool) -> bool:
+        self._trusts_offsets = self._verdict  # Then every line's offset has been seen to start a record.
+        return self._verdict
+
+    def _is_whole_key(self, source: Source, key: bytes, offset: int, row: int) -> bool:
+        """Sure if the previous line's record ends where the key starts.
+
+        Scanning a large archive is dear, so it is also believed if the archive is no newer than the list, and no
+        longer key of the list fits there.
+        """
+        if self._own_index is not None or self._options.thorough:
+            return False  # The archive's own index will tell.
+        table, start = self._lines.index.whole(), offset - len(key) - 1
+        if source.size >= SMALL_ARCHIVE and not self._is_newer:
+            before = source.read(max(0, start - 64), start)
+            count = len(list(itertools.takewhile(self._is_key_byte.__getitem__, reversed(before))))
+            return not any(table.find(before[-size:] + key) for size in range(1, count + 1))
+        if (
+            not row
+            or (previous := table.entry(row - 1)).file != self._file
+            or not 0 < previous.offset < start
+        ):
+            return False
+        try:
+            readings = readings_of(records.parse_at(source, previous.offset, self._options.kind))
+        except Damage:
+            return False
+        return previous.offset + next(iter(readings.values())).nbytes == start

@@ -1,0 +1,70 @@
+"""Reading by location, such as ``a.ark:123[0:9]``, as Lhotse's manifests and kaldiio's `load_mat` do."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from .errors import StaleIndexError, UsageError
+from .formats.listing import encode_key
+from .formats.lists import split_range
+from .indexing.archives import open_target
+from .indexing.index import forbidden_command
+from .indexing.scp import Judge
+from .locator import around
+from .options import absolute, make_options
+from .record import Readable, Record
+from .storage.pipe import run_command
+from .storage.pool import MAX_OPEN
+from .transforms.ranges import with_range
+
+Result = TypeVar("Result")
+
+
+@functools.lru_cache(MAX_OPEN)
+def _judge_of(path: str, renamed: bool) -> Judge:
+    options = make_options(renamed=renamed)
+    return Judge(open_target(absolute(path, "/"), None, options), options)
+
+
+def _locate(judge: Judge, key: str | None, offset: int, bounds: list[int] | None, location: str) -> Readable:
+    name = encode_key(key) if key else b""
+    source = around(judge.source, name, offset)
+    offset, (codec, nbytes, rows, cols), header_crc, key_distance = judge.follow(source, name or None, offset)
+    record = Record(
+        key or location, source, offset, codec, nbytes, rows, cols, header_crc, key_distance, b"", None
+    )
+    return record if bounds is None else with_range(record, bounds)
+
+
+def read_at(
+    location: str,
+    read: Callable[[Readable], Result],
+    key: str | None = None,
+    *,
+    allow_pipes: bool | None = None,
+    renamed: bool = False,
+) -> Result:
+    """`read(record)` of the record at a location. If its `key` is known, the archive must not hold that elsewhere."""
+    path, bounds = location, None
+    if location.endswith("]") and not os.path.exists(location):
+        try:
+            rest, bounds = split_range(os.fsencode(location))
+        except ValueError as error:
+            raise UsageError(f"the location {location!r} {error}") from None
+        path = os.fsdecode(rest)
+    if path.endswith("|"):
+        options = make_options(allow_pipes=allow_pipes)
+        if not options.allow_pipes:  # Locations usually come from files.
+            raise forbidden_command(repr(path))
+        return read(_locate(Judge(run_command(path[:-1].rstrip(), None), options), key, 0, bounds, location))
+    front, _, digits = path.rpartition(":")
+    path, offset = (front, int(digits)) if front and digits.isdecimal() else (path, 0)
+    path = path if path.startswith("/") else f"{os.getcwd()}/{path}"
+    try:
+        return read(_locate(_judge_of(path, renamed), key, offset, bounds, location))
+    except StaleIndexError:  # A location names a file and no version of it, so a new one is simply opened.
+        _judge_of.cache_clear()
+        return read(_locate(_judge_of(path, renamed), key, offset, bounds, location))

@@ -1,0 +1,121 @@
+"""From a row of the table to its record. A store shares one locator with all its subsets."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from .indexing.archives import Archives, Moment
+from .indexing.index import Index
+from .indexing.inputs import find_inputs
+from .indexing.scp import Judge, Lines, ListJudge
+from .indexing.table import Entry, Table
+from .options import Options
+from .record import Readable, Record
+from .storage.source import HeldSource, Source
+from .transforms.ranges import with_range
+
+# The read that follows an unresolved line takes in so many bytes, which spares a small record a second one.
+_BEFORE_KEY, _AFTER_OFFSET = 72, 1536
+
+_new = tuple.__new__
+
+
+class Recipe(NamedTuple):
+    """How to open the same data, as it was at the same moment, in another process."""
+
+    texts: tuple[str, ...]
+    options: Options
+    identity: int
+    moment: Moment
+
+    def reopen(self) -> Locator:
+        index = Index(find_inputs(self.texts, self.options), self.options)
+        if index.identity != self.identity:
+            raise index.stale()
+        return Locator(self.texts, index, self.moment)
+
+
+def around(source: Source, key: bytes, offset: int) -> Source:
+    """The source, with the bytes that the judge of a line will want read already."""
+    if not 0 < offset <= source.size:
+        return source
+    return HeldSource(
+        source, max(0, offset - len(key) - _BEFORE_KEY), min(source.size, offset + _AFTER_OFFSET)
+    )
+
+
+class Locator:
+    """An index with its files, and a judge for each file that a list points into."""
+
+    def __init__(self, texts: tuple[str, ...], index: Index, moment: Moment | None = None) -> None:
+        self.texts, self.index = texts, index
+        self.archives = Archives(index, moment)
+        self.is_remote = False
+        """Whether the data is known to be far away, so that requests should overlap from the first one on."""
+        self.near = Source.near
+        self.runs_commands = index.table.header.command is not None
+        self._sources, self._discard_index = self.archives.sources, index.discard
+        self._has_stored_keys = index.options.keys == "record"
+        self._judges: dict[int, Judge] = {}
+
+    def recipe(self) -> Recipe:
+        return Recipe(self.texts, self.index.options, self.index.identity, self.archives.moment())
+
+    @functools.cached_property
+    def lines(self) -> Lines:
+        return Lines(self.index)
+
+    def judge(self, file: int, source: Source) -> Judge:
+        judge = self._judges.get(file)
+        if judge is None:
+            judge = ListJudge(source, self.lines, file)
+            if file in self._sources:  # A command's output is new each time.
+                self._judges[file] = judge
+        return judge
+
+    def locate(
+        self,
+        table: Table,
+        row: int,
+        entry: Entry,
+        key: str,
+        name: bytes,
+        held: Source | None = None,
+        keep: bool = False,
+    ) -> Readable:
+        """The record of a row. `name` is its key as bytes, and `held` its file with some bytes read already.
+
+        A record to `keep` holds no bytes, so that each later read of it sees the file as it is then.
+        """
+        _, offset, nbytes, rows, cols, file, number, header_crc, key_distance, _ = entry
+        source = self._sources.get(file) or self.archives.open(file)
+        if table is not self.index.table:  # Opening a file has shown the saved shapes to be out of date.
+            table = self.index.whole()
+            return self.locate(table, row, table.entry(row), key, name, held, keep)
+        if number:
+            codec = table.codecs[number - 1]
+        else:
+            held = held or around(source, name, offset)
+            offset, (codec, nbytes, rows, cols), header_crc, key_distance = self.judge(file, source).follow(
+                held, name, offset, row
+            )
+        source = source if held is None or keep else held
+        stored_key = name if key_distance and self._has_stored_keys else b""
+        record = _new(
+            Record,
+            (
+                key,
+                source,
+                offset,
+                codec,
+                nbytes,
+                rows,
+                cols,
+                header_crc,
+                key_distance,
+                stored_key,
+                self._discard_index,
+            ),
+        )
+        return record if table.ranges is None else with_range(record, table.ranges[row].tolist())

@@ -1,0 +1,131 @@
+"""`mmfeat.open`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from .errors import Error, marked, warn
+from .indexing.index import Index
+from .indexing.inputs import as_texts, find_inputs
+from .locator import Locator
+from .options import Options, Path, make_options
+from .record import Readable
+from .store import Store
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+class Skipped:
+    """The lines that ``scp,p:`` passes over because their records cannot be read."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self.errors: dict[int, Error] = {}
+
+    def note(self, row: int, key: str, error: Error) -> None:
+        """Raises the error again if its line is not of a permissive list."""
+        index = self._index
+        file = index.whole().entry(row).file
+        if file < len(index.inputs.names) or not index.inputs.is_permissive(index.file(file).parent):
+            raise error
+        self.errors[row] = error
+
+    def report(self) -> None:
+        if self.errors:
+            first, anchor = marked(self.errors[min(self.errors)]), self._index.inputs.anchor
+            warn(
+                f"{anchor}: {len(self.errors):,} of {len(self._index.table):,} lines were skipped; the first: {first}"
+            )
+
+
+def _try(record: Readable) -> None:
+    if not record.stored.codec.header_decides:
+        record.read(0, record.length)
+
+
+def open_every_line(
+    source: Path | Iterable[Path], options: Options, executor: Executor | None = None
+) -> Store:
+    texts = as_texts(source)
+    index = Index(find_inputs(texts, options), options, executor)
+    index.report()
+    return Store(Locator(texts, index))
+
+
+def open_with(source: Path | Iterable[Path], options: Options, executor: Executor | None = None) -> Store:
+    store = open_every_line(source, options, executor)
+    if not store.index.inputs.has_permissive_list():
+        return store
+    skipped = Skipped(store.index)
+    for _ in store.read_each(_try, skipped.note):
+        pass
+    skipped.report()
+    return (
+        store.with_rows(np.delete(store.selection.array(), list(skipped.errors))) if skipped.errors else store
+    )
+
+
+def as_store(source: Store | Path | Iterable[Path], **options: Any) -> Store:
+    """For functions that take a store, or whatever `open` takes."""
+    if isinstance(source, Store) and options:
+        raise TypeError(f"{min(options)}= is an option of mmfeat.open, and this store is already open")
+    return source if isinstance(source, Store) else open_with(source, make_options(**options))
+
+
+def open(
+    source: Path | Iterable[Path],
+    *,
+    format: str | None = None,
+    raw: tuple[Any, int] | None = None,
+    column: Literal["inputs", "labels"] | None = None,
+    keys: Literal["record", "stem", "path"] = "record",
+    root: Path | None = None,
+    renamed: bool = False,
+    index_dir: Path | None = None,
+    salvage: bool = False,
+    duplicates: Literal["error", "first", "last"] = "error",
+    allow_pipes: bool | None = None,
+    io: Literal["auto", "mmap", "pread"] = "auto",
+) -> Store:
+    """Open files for random access by key, scanning them first unless a fresh sidecar exists.
+
+    Parameters
+    ----------
+    source
+        A file, an scp, a folder, a glob, an ``ark:`` or ``scp:`` specifier, or a list of these.
+    format
+        A format's name, to skip recognising it; or a kind of Kaldi record, such as ``ints`` or ``token``,
+        where the bytes could be several.
+    raw
+        The dtype and width of headerless files, such as ``("float32", 187)``.
+    column
+        Which column of a ``.lst`` list to open. The default is ``inputs``.
+    keys
+        Key records by their file's stem, or by its path in the folder, instead of by their own names.
+    root
+        Where an scp's archives have moved to. Each is found by the longest tail of its path.
+    renamed
+        Trust the scp's offsets even where its keys are unrelated to the archive's.
+    index_dir
+        Where sidecars go instead of beside the data. The default is `MMFEAT_INDEX_DIR`.
+    salvage
+        Keep the whole records before any damage, with a warning.
+    duplicates
+        What to do when a key occurs twice.
+    allow_pipes
+        Run the shell commands that an scp names. The default is whether `MMFEAT_ALLOW_PIPES` is 1.
+    io
+        ``auto`` maps a file only for views, and reads everything else by position. ``mmap`` takes everything from
+        the map, for many passes over a small corpus that nobody rewrites. ``pread`` never maps, so views are copies.
+
+    Raises
+    ------
+    FormatError
+        If a file is damaged, unknown or refused, or a key occurs twice.
+    """
+    options = dict(locals())
+    return open_with(options.pop("source"), make_options(**options))

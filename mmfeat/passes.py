@@ -1,0 +1,90 @@
+"""Reading many records in order: neighbours share a request, and requests overlap where storage is slow."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from .errors import Error
+from .formats.listing import decode_key
+from .indexing.table import Rows, each_entry
+from .locator import Locator
+from .record import Readable
+from .storage.overlap import overlapped
+from .storage.source import HeldSource, Source
+
+Result = TypeVar("Result")
+
+# Records that start no further apart than this many times a source's `near` are read together, in stretches
+# that still fit in the processor's cache. A larger record is better read straight into its array.
+_NEIGHBOURS, _STRETCH = 2, 32
+# What to expect of a record whose size is not known.
+_USUAL_SIZE = 1 << 18
+
+
+def _stretches(entries: np.ndarray, near: int) -> list[tuple[int, int, int]]:
+    """Cut entries into stretches that lie together in one file: their first, their end, and their bytes."""
+    offsets, files = entries["offset"], entries["file"]
+    steps = np.diff(offsets)
+    follows = (files[1:] == files[:-1]) & (steps >= 0) & (offsets[:-1] >= 0)
+    sizes = np.where(entries["codec"] > 0, entries["nbytes"], _USUAL_SIZE)
+    sizes[:-1] = np.where(follows & (entries["codec"][:-1] == 0), steps, sizes[:-1])
+    blocks = offsets // (_STRETCH * near)
+    joins = follows & (steps <= _NEIGHBOURS * near) & (blocks[1:] == blocks[:-1])
+    firsts = np.append(0, np.flatnonzero(~joins) + 1)
+    ends = np.append(firsts[1:], len(entries))
+    last_sizes = np.where(ends - firsts > 1, np.minimum(sizes[ends - 1], _NEIGHBOURS * near), sizes[ends - 1])
+    nbytes = offsets[ends - 1] - offsets[firsts] + last_sizes
+    return list(zip(firsts.tolist(), ends.tolist(), nbytes.tolist(), strict=True))
+
+
+def read_in_order(
+    locator: Locator,
+    rows: Rows,
+    read: Callable[[Readable], Result],
+    on_error: Callable[[int, str, Error], Result] | None = None,
+) -> Iterator[Result]:
+    """`read(record)` for a few thousand rows. If a row fails, `on_error(row, key, error)` may give its result."""
+    if not len(rows):
+        return iter(())
+    table = locator.index.whole()
+    entries, packed, locate = table.entries(rows), table.packed_keys(rows), locator.locate
+    numbers = rows if isinstance(rows, range) else rows.tolist()
+    lines = list(
+        zip(numbers, each_entry(entries), decode_key(packed).split("\0"), packed.split(b"\0"), strict=False)
+    )
+
+    def each_result(first: int, end: int, held: Source | None) -> Iterator[Result]:
+        for row, entry, key, name in lines[first:end]:
+            try:
+                result = read(locate(table, row, entry, key, name, held))
+            except Error as error:
+                if on_error is None:
+                    raise
+                result = on_error(row, key, error)
+            yield result
+
+    def fetch(stretch: tuple[int, int, int]) -> Iterable[Result]:
+        first, end, nbytes = stretch
+        if end - first == 1:
+            return list(each_result(first, end, None))
+        _, entry, _, name = lines[first]
+        try:
+            source = locator.archives.open(entry.file)
+            stop = min(source.size, entry.offset + nbytes)
+            held = HeldSource(
+                source, max(0, min(stop, entry.offset) - max(len(name) + 2, entry.key_distance)), stop
+            )
+        except Error:  # Each record will meet the error itself, and name its key.
+            held = None
+        # They are decoded only as the caller comes to them, while their output is still in the processor's cache.
+        return each_result(first, end, held)
+
+    if locator.runs_commands:  # They run one at a time, and only when their turn has come.
+        return each_result(0, len(lines), None)
+    stretches = _stretches(entries, locator.near)
+    fetched = overlapped(fetch, stretches, at_once=locator.is_remote, nbytes=lambda each: each[2])
+    return itertools.chain.from_iterable(fetched)

@@ -1,0 +1,123 @@
+"""Reading many small records of one codec at once, such as embeddings, with no Python object for each.
+
+It gives up at anything unusual. The caller then reads the records one by one, which also says what is wrong.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from . import parallel
+from .errors import Error
+from .formats.listing import decode_key
+from .formats.strings import Strings, windows
+from .indexing.table import Rows, Table
+from .locator import Locator
+from .record import SMALL_RECORD, Record
+from .storage.gather import gather
+
+MIN_RECORDS = 16
+"""Fewer records are quicker one by one."""
+
+
+class Run(NamedTuple):
+    """Records whose bytes have been read, and whose keys and headers have been checked."""
+
+    first: Record
+    entries: np.ndarray
+    """Their resolved rows, except that `codec` is that of `first`."""
+    buffer: bytearray
+    positions: np.ndarray
+    """Where each record is in the buffer. Its key lies before it, as in its file."""
+
+    def is_one_array(self) -> bool:
+        """Whether all are plain and of one shape, so that `values` works."""
+        first, entries = self.first, self.entries
+        is_plain = first.codec.is_plain and not first.codec.has_meta and first.nbytes > first.codec.head
+        return is_plain and bool(((entries["rows"] == first.rows) & (entries["cols"] == first.cols)).all())
+
+    def values(self) -> np.ndarray:
+        """A new array with one record in each row."""
+        first, head = self.first, self.first.codec.head
+        nbytes = first.dtype.itemsize * int(np.prod(first.shape))
+        return windows(self.buffer, self.positions + head, nbytes).view(first.dtype).reshape(-1, *first.shape)
+
+
+def read_run(locator: Locator, rows: Rows) -> Run | None:
+    """The records of some rows, if they are small, of one codec, and each just after its own key."""
+    table = locator.index.whole()
+    if (
+        len(rows) < MIN_RECORDS
+        or table.ranges is not None
+        or locator.runs_commands
+        or table.entry(int(rows[0])).nbytes > SMALL_RECORD
+    ):
+        return None
+    try:
+        name = table.key(row := int(rows[0]))
+        first = locator.locate(table, row, table.entry(row), decode_key(name), name).stored
+        if first.nbytes > SMALL_RECORD or not first.codec.header_decides or not first.stored_key:
+            return None
+        return _read(locator, table, rows, first) if table is locator.index.table else None
+    except Error:
+        return None
+
+
+def _read(locator: Locator, table: Table, rows: Rows, first: Record) -> Run | None:
+    entries, head, is_resolved = table.entries(rows).copy(), first.codec.head, table.header.resolved
+    offsets, distances = entries["offset"], entries["key_nbytes"].astype(np.int64) + 1
+    if not is_resolved:  # Each is taken to be like the first, which its header must then bear out.
+        entries["nbytes"], entries["rows"], entries["cols"] = first.nbytes, first.rows, first.cols
+        entries["key_distance"] = distances
+    unusual = (entries["codec"] != entries["codec"][0]) | (entries["key_distance"] != distances)
+    if (unusual | (offsets < distances) | (entries["nbytes"] > SMALL_RECORD)).any():
+        return None
+    starts = np.maximum(offsets - distances - 1, 0)
+    buffer, found = gather(
+        locator.archives.open,
+        entries["file"],
+        starts,
+        offsets + entries["nbytes"],
+        near=locator.near,
+        threads=parallel.get_threads(),
+        at_once=locator.is_remote,
+    )
+    positions = found + offsets - starts
+    if table is not locator.index.table:
+        return None
+    if Strings(buffer, positions - distances, distances - 1).packed() != table.key_strings(entries).packed():
+        return None
+    checksums = Strings(buffer, positions - distances, distances + head).checksums()
+    if is_resolved:
+        return Run(first, entries, buffer, positions) if (checksums == entries["header_crc"]).all() else None
+    fronts = windows(buffer, positions - 1, 1 + head)
+    if (fronts != fronts[0]).any() or not _are_whole_keys(
+        locator, table, rows, entries, buffer, positions - distances
+    ):
+        return None
+    entries["header_crc"] = checksums
+    return Run(first, entries, buffer, positions)
+
+
+def _are_whole_keys(
+    locator: Locator,
+    table: Table,
+    rows: Rows,
+    entries: np.ndarray,
+    buffer: bytearray,
+    key_positions: np.ndarray,
+) -> bool:
+    """Ask the judge about each key that could be the end of a longer one."""
+    key_starts = entries["offset"] - entries["key_distance"]
+    before = np.frombuffer(buffer, np.uint8)[key_positions - 1]
+    in_doubt = np.frombuffer(locator.lines.is_key_byte, bool)[before] & (key_starts > 0)
+    in_doubt[1:] &= (entries["file"][1:] != entries["file"][:-1]) | (
+        key_starts[1:] != (entries["offset"] + entries["nbytes"])[:-1]
+    )
+    for row in map(int, np.asarray(rows)[in_doubt]):
+        name = table.key(row)
+        if not locator.locate(table, row, table.entry(row), decode_key(name), name).stored.stored_key:
+            return False
+    return True

@@ -1,0 +1,79 @@
+"""Reading for a scan, which goes forward through a file and looks at a few bytes of each record."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+from .overlap import overlapped
+from .source import PAGE, Source, Window
+from .timing import WaitTimer
+
+_PIECE = 1 << 20
+_PIECES_IN_FLIGHT = 16
+# Where a request waits, it is quicker to read through a record than to skip it, up to as many bytes as
+# this rate brings in that time.
+_BYTES_PER_SECOND = 500e6
+
+
+class Buffered(Source):
+    """Many small looks share one read.
+
+    Over cached bytes it hops from header to header, and reads more at a time while the looks follow one another.
+    Once a read has waited, it reads everything in large pieces, many at once, unless the hops are longer still.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.path, self.size, self.damage, self.version = (
+            source.path,
+            source.size,
+            source.damage,
+            source.version,
+        )
+        self._source = source
+        self._buffer, self._base = b"", 0
+        self._step = PAGE
+        self._timer = WaitTimer()
+        self._longest_hop_to_read = 0.0
+        self._pieces: Generator[bytes, None, None] | None = None
+
+    def read(self, start: int, stop: int) -> bytes:
+        if self._base <= start and stop <= self._base + len(self._buffer):
+            return self._buffer[start - self._base : stop - self._base]
+        return self._source.read(start, stop)
+
+    def check(self) -> None:
+        self._source.check()
+
+    def ahead(self, start: int, nbytes: int) -> Window:
+        end, stop = self._base + len(self._buffer), min(self.size, start + nbytes)
+        if start < self._base or stop > end:
+            if self._longest_hop_to_read and self._base <= start < end + self._longest_hop_to_read:
+                self._read_on(start, stop)
+            else:
+                self._hop(start, stop, is_near=self._base <= start <= end + PAGE)
+        return self._buffer, self._base
+
+    def _hop(self, start: int, stop: int, *, is_near: bool) -> None:
+        self._pieces = None
+        self._step = min(2 * self._step, _PIECE // 4) if is_near else PAGE
+        stop = min(self.size, stop + max(self._step, min(stop - start, _PIECE) // 4))
+        self._timer.start()
+        self._buffer, self._base = self._source.read(start, stop), start
+        self._longest_hop_to_read = self._timer.waited(stop - start) * _BYTES_PER_SECOND
+
+    def _read_on(self, start: int, stop: int) -> None:
+        source, end = self._source, self._base + len(self._buffer)
+        if self._pieces is None:
+            end = max(start, end)
+            self._pieces = overlapped(
+                lambda at: source.read(at, min(source.size, at + _PIECE)),
+                range(end, source.size, _PIECE),
+                at_once=True,
+                depth=_PIECES_IN_FLIGHT,
+            )
+        kept = [memoryview(self._buffer)[start - self._base :]]
+        while end < stop:
+            piece = next(self._pieces)
+            kept.append(memoryview(piece)[max(0, start - end) :])
+            end += len(piece)
+        self._buffer, self._base = b"".join(kept), start

@@ -1,0 +1,162 @@
+"""Keeping many requests in flight where storage is slow, at no cost where it is not.
+
+The threads are our own because those of `concurrent.futures` refuse work once the main thread has ended.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable
+from typing import Generic, TypeVar
+
+from .timing import WaitTimer
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+MAX_THREADS = 64
+MAX_BYTES_IN_FLIGHT = 64 << 20
+_IDLE_SECONDS = 2
+
+
+class _Job(Generic[Task, Result]):
+    """A call that is made once, by whichever thread comes to it first. So nobody waits for a free thread."""
+
+    def __init__(self, function: Callable[[Task], Result], task: Task) -> None:
+        self._function, self._task = function, task
+        self._workers = _workers
+        self._claimed, self._running = threading.Lock(), threading.Lock()
+        self._running.acquire()
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        if self._claimed.acquire(blocking=False):
+            try:
+                self._result = self._function(self._task)
+            except BaseException as error:
+                self._error = error
+            finally:
+                self._running.release()
+
+    def result(self) -> Result:
+        if self._workers is not _workers:  # A fork has left the job's thread behind.
+            return self._function(self._task)
+        self.run()
+        with self._running:
+            if self._error is not None:
+                raise self._error
+            return self._result
+
+    def cancel(self) -> None:
+        """Make sure that the call is not running, and never will."""
+        if self._workers is _workers and not self._claimed.acquire(blocking=False):
+            with self._running:
+                pass
+
+
+class _Workers:
+    """Threads that start as they are needed, and end when they have been idle for a while."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = self._unfinished = 0
+
+    def submit(self, job: Callable[[], None]) -> None:
+        with self._lock:
+            if self._threads <= self._unfinished and self._threads < MAX_THREADS:
+                # Under a limit on threads, or while Python shuts down, callers run their own jobs.
+                with contextlib.suppress(RuntimeError):
+                    threading.Thread(target=self._work, name="mmfeat", daemon=True).start()
+                    self._threads += 1
+            if self._threads:
+                self._unfinished += 1
+                self._jobs.put(job)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._jobs.get(timeout=_IDLE_SECONDS)()
+            except queue.Empty:
+                with self._lock:
+                    if self._threads > self._unfinished:
+                        self._threads -= 1
+                        return
+            else:
+                with self._lock:
+                    self._unfinished -= 1
+
+
+_workers = _Workers()
+
+
+def _forget_workers() -> None:
+    global _workers
+    _workers = _Workers()
+
+
+os.register_at_fork(after_in_child=_forget_workers)
+
+
+def overlapped(
+    function: Callable[[Task], Result],
+    tasks: Iterable[Task],
+    *,
+    at_once: bool = False,
+    nbytes: Callable[[Task], int] | None = None,
+    depth: int = MAX_THREADS,
+) -> Generator[Result, None, None]:
+    """`map(function, tasks)`, on this thread until a task has waited for storage, and then on many.
+
+    Results and errors come in the tasks' order. When the iteration ends in any way, no task is still running.
+
+    Parameters
+    ----------
+    at_once
+        Use threads from the start, since every task is known to wait or to be long.
+    nbytes
+        How many bytes a task reads, to bound those in flight.
+    depth
+        The most tasks in flight.
+    """
+    remaining = iter(tasks)
+    if not at_once or depth == 1:
+        timer = WaitTimer()
+        for task in remaining:
+            timer.start()
+            result = function(task)
+            waited = timer.waited(nbytes(task) if nbytes else 0)
+            yield result
+            if waited and depth > 1:
+                break
+        else:
+            return
+    jobs: collections.deque[tuple[_Job[Task, Result], int]] = collections.deque()
+    in_flight = 0
+    try:
+        for task in remaining:
+            size = nbytes(task) if nbytes else 0
+            while jobs and (len(jobs) >= depth or in_flight + size > MAX_BYTES_IN_FLIGHT):
+                yield jobs[0][0].result()
+                in_flight -= jobs.popleft()[1]
+            jobs.append((job := _Job(function, task), size))
+            in_flight += size
+            _workers.submit(job.run)
+        while jobs:
+            yield jobs[0][0].result()
+            jobs.popleft()
+    finally:
+        for job, _ in reversed(jobs):
+            job.cancel()
+
+
+def in_parts(function: Callable[[slice], Result], count: int, parts: int) -> list[Result]:
+    """Cut `count` items into so many slices, and call the function on all of them at once."""
+    if parts <= 1:
+        return [function(slice(0, count))]
+    slices = [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+    return list(overlapped(function, slices, at_once=True))

@@ -1,0 +1,387 @@
+"""The store: an index, a selection of its rows, and a chain of transforms, as a read-only mapping."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import operator
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from .batch import Request, batch_of_run, fill_batch
+from .errors import Error, MissingKeyError, UsageError, printable
+from .formats.listing import decode_key, encode_key
+from .handles import Info, LazyArray
+from .indexing.index import Index
+from .indexing.table import Entry, Rows, Table
+from .locator import Locator, Recipe
+from .outputs import read_array
+from .passes import read_in_order
+from .record import Readable, Value, frozen
+from .runs import read_run
+from .selection import Selection
+from .shapes import Shapes, shapes_of, shapes_of_all
+from .slicing import select
+from .transforms.base import Transform
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+Result = TypeVar("Result")
+
+# Beyond this many keys, a missing key's error does not sort them all to name its neighbours.
+_MAX_SORTED_FOR_HINT = 2000
+
+
+class Store(Mapping[str, Value]):
+    """Random access by key to the records of some files. Make one with `mmfeat.open`.
+
+    `store[key]` is read-only, and an `np.memmap` view wherever the bytes allow one. `store[key, rows, cols]`
+    takes any NumPy index, and touches only those rows. A store is safe to share between threads, and
+    pickles as paths and options.
+    """
+
+    def __init__(
+        self,
+        locator: Locator | Recipe,
+        subset: Selection | None = None,
+        transforms: tuple[Transform, ...] = (),
+    ) -> None:
+        self._locator = locator if isinstance(locator, Locator) else None
+        self._recipe = locator if isinstance(locator, Recipe) else None
+        self._subset = subset
+        self.transforms = transforms
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # The files are opened on first use: an error while unpickling would hang a process pool.
+        return Store, (self._recipe or self.locator.recipe(), self._subset, self.transforms)
+
+    def close(self) -> None:
+        """Let go of the files. Views, subsets and lazy arrays that were handed out stay valid."""
+        if self._locator is not None:
+            self._locator.archives.release()
+        self._locator = self._recipe = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        if self._locator is None and self._recipe is None:
+            return "<mmfeat.Store, closed>"
+        table, (first, *others) = self.index.table, self.locator.texts
+        name = f"{first!r} and {len(others)} more" if others else repr(first)
+        facts = (
+            f"{len(self):,} records" + (f" of {len(table):,}" if len(self) < len(table) else ""),
+            "/".join(dict.fromkeys(codec.name for codec in table.codecs)),
+            *(type(transform).__name__ for transform in self.transforms),
+        )
+        return printable(f"<mmfeat.Store {name}: {', '.join(filter(None, facts))}>")
+
+    # Keys.
+
+    def __len__(self) -> int:
+        return len(self.selection)
+
+    def __iter__(self) -> Iterator[str]:
+        for rows in self.selection.chunks():
+            yield from self.index.whole().names(rows)
+
+    def __contains__(self, key: object) -> bool:
+        return self._find(key) is not None
+
+    def key_at(self, position: int) -> str:
+        """The key at a position in iteration order; negative positions count from the end."""
+        if not -len(self) <= operator.index(position) < len(self):
+            raise IndexError(f"position {position} is outside a store of {len(self)} records")
+        return decode_key(self.index.whole().key(int(self.selection.rows[position])))
+
+    # Reading one record.
+
+    def __getitem__(self, key: Any) -> Value:
+        if type(key) is tuple and key:
+            return select(self.record(key[0]), key[1:])
+        record = self.record(key)
+        return record.read(0, record.length)
+
+    def get(self, key: Any, default: Any = None) -> Value:
+        return default if self._find(key) is None else self[key]
+
+    def lazy(self, key: str) -> LazyArray:
+        """An array-like with `shape`, `dtype` and `len`, which reads only what it is indexed with."""
+        return LazyArray(self.record(key, keep=True), self.lazy)
+
+    def info(self, key: str) -> Info:
+        """A record's `shape`, `dtype`, `codec`, `path`, `offset`, `nbytes` and `meta`. Reads no values."""
+        return Info(self.record(key, keep=True))
+
+    def read(
+        self,
+        key: str,
+        start: int = 0,
+        stop: int | None = None,
+        dtype: DTypeLike | None = None,
+        out: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Rows `start` to `stop` as an array of your own: writable, aligned, native and in C order.
+
+        The bounds are those of a slice. `out` must have exactly the result's shape.
+        """
+        return read_array(self.record(key), start, stop, dtype, out)
+
+    # Reading many.
+
+    def items(self) -> ItemsView[str, Value]:
+        return _Items(self)
+
+    def values(self) -> ValuesView[Value]:
+        return _Values(self)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """Every record's `shape[0]` in iteration order (1 for a scalar or token), as a read-only array.
+
+        An scp that `mmfeat index` has not seen reads each record's header, once, and saves the shapes.
+        """
+        if all(transform.keeps_length for transform in self.transforms):
+            return frozen(np.array(self.shapes().lengths()))
+        return frozen(np.fromiter(self.read_each(operator.attrgetter("length")), np.int64, len(self)))
+
+    def batch(
+        self,
+        keys: Iterable[str],
+        starts: ArrayLike | None = None,
+        frames: int | None = None,
+        pad: float = 0,
+        dtype: DTypeLike | None = None,
+        out: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Decode records into one writable array of shape (keys, frames, ...), and give the rows each filled.
+
+        Parameters
+        ----------
+        starts
+            The first row to read: one number, or one for each key.
+        frames
+            The rows to read of each. By default all of them, padded to the longest or to the end of `out`.
+        pad
+            What fills the rows after a record's end.
+        out
+            An array to decode into, such as a pinned buffer. It is untouched if the arguments are refused.
+        """
+        listed, request = _listed(keys), Request(starts, frames, pad, dtype, out)
+        if len(listed) == 1:
+            return fill_batch(self.locator, [self.record(listed[0])], request)
+        return self.batch_of_rows(self.rows_of(listed), request)
+
+    def prefetch(self, keys: Iterable[str]) -> None:
+        """Start fetching these records, and return without waiting for their values."""
+        if not self.locator.runs_commands:
+            for record in self.records_at(self.rows_of(keys)):
+                record.stored.prefetch()
+
+    # Other stores over the same files.
+
+    def subset(self, keys: Iterable[str]) -> Store:
+        """The store of these keys, in this order. A repeated key counts once."""
+        rows = self.rows_of(keys)
+        return self.with_rows(rows[np.sort(np.unique(rows, return_index=True)[1])])
+
+    def shard(self, i: int, n: int) -> Store:
+        """Part `i` of `n` contiguous parts, whose sizes differ by at most one."""
+        if not 0 <= operator.index(i) < operator.index(n):
+            raise UsageError(f"there is no shard {i} of {n}; shards count from 0")
+        return self.with_rows(self.selection.rows[len(self) * i // n : len(self) * (i + 1) // n])
+
+    def prefix(self, prefix: str) -> Store:
+        """The store of the keys that start with `prefix`, in Kaldi's bytewise order."""
+        start = encode_key(prefix)
+        return self._between(start, start, len(start))
+
+    def irange(self, lo: str | None = None, hi: str | None = None) -> Store:
+        """The store of the keys from `lo` to `hi`, both included, in Kaldi's bytewise order."""
+        low, high = (None if bound is None else encode_key(bound) for bound in (lo, hi))
+        return self._between(low, high, None)
+
+    def map(self, *transforms: Transform) -> Store:
+        """This store with the transforms applied, in this order, as records are read."""
+        return Store(self.locator, self._subset, self.transforms + transforms)
+
+    def normalized(self, stats: Any, *, variance: bool, by: Mapping[str, str] | None = None) -> Store:
+        """This store with each column's mean removed and, with `variance`, scaled to unit variance.
+
+        Parameters
+        ----------
+        stats
+            What `mmfeat.stats` gives; or a Kaldi CMVN matrix; or a mapping of either, such as the store of
+            a ``cmvn.scp``, keyed by speaker or by utterance.
+        by
+            Each key's speaker, such as the store of a ``utt2spk``.
+        """
+        from .transforms.cmvn import CMVN
+
+        return self.map(CMVN(stats, variance, by))
+
+    # The rest is for the jobs and the fronts, and is not part of the public interface.
+
+    @property
+    def locator(self) -> Locator:
+        if self._locator is None:
+            if (recipe := self._recipe) is not None:
+                self._locator, self._recipe = recipe.reopen(), None
+            elif self._locator is None:  # Unless another thread has just opened it.
+                raise UsageError("the store is closed")
+        return self._locator
+
+    @property
+    def index(self) -> Index:
+        return self.locator.index
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(range(len(self.index.table))) if self._subset is None else self._subset
+
+    def with_rows(self, rows: Rows) -> Store:
+        return Store(self.locator, Selection(rows), self.transforms)
+
+    def chunks(self) -> Iterator[Store]:
+        return map(self.with_rows, self.selection.chunks())
+
+    def shapes(self) -> Shapes:
+        """The stored shapes, before any transform."""
+        return (
+            shapes_of_all(self.locator)
+            if self._subset is None
+            else shapes_of(self.locator, self._subset.array())
+        )
+
+    def _find(self, key: Any) -> tuple[Table, int, Entry, bytes] | None:
+        try:
+            name = key.encode("utf-8", "surrogateescape")
+        except (AttributeError, UnicodeError):
+            return None
+        index = (self._locator or self.locator).index
+        table = index.table
+        if table.recheck.is_due():
+            table = index.for_key(name)
+        found = table.find(name)
+        if found is None or (self._subset is not None and found[0] not in self._subset):
+            return None
+        return table, found[0], found[1], name
+
+    def _transformed(self, record: Readable) -> Readable:
+        for transform in self.transforms:
+            record = transform.apply(record)
+        return record
+
+    def record(self, key: str, keep: bool = False) -> Readable:
+        """The key's record, located and not yet read. `keep` is for one that may be read much later."""
+        if (found := self._find(key)) is None:
+            raise self.missing([key])
+        table, row, entry, name = found
+        record = (self._locator or self.locator).locate(table, row, entry, key, name, None, keep)
+        return self._transformed(record) if self.transforms else record
+
+    def rows_of(self, keys: Iterable[str]) -> np.ndarray:
+        listed = _listed(keys)
+        try:
+            rows = self.index.whole().find_many(encode_key("\0".join([*listed, ""])), len(listed))
+        except (TypeError, UnicodeError):
+            rows = None
+        if rows is None or not (rows >= 0 if self._subset is None else self._subset.holds(rows)).all():
+            raise self.missing([key for key in listed if key not in self])
+        return rows
+
+    def records_at(self, rows: np.ndarray) -> list[Readable]:
+        return list(read_in_order(self.locator, rows, self._transformed))
+
+    def batch_of_rows(self, rows: np.ndarray, request: Request) -> tuple[np.ndarray, np.ndarray]:
+        if not len(rows):
+            raise UsageError("a batch needs at least one key")
+        if not self.transforms and (batch := batch_of_run(self.locator, rows, request)) is not None:
+            return batch
+        return fill_batch(self.locator, self.records_at(rows), request)
+
+    def read_each(
+        self, read: Callable[[Readable], Result], on_error: Callable[[int, str, Error], Result] | None = None
+    ) -> Iterator[Result]:
+        """`read(record)` for every record in order. Where storage is slow, it is called ahead, on threads."""
+        transformed = (lambda record: read(self._transformed(record))) if self.transforms else read
+        chunks = (
+            read_in_order(self.locator, rows, transformed, on_error) for rows in self.selection.chunks()
+        )
+        return itertools.chain.from_iterable(chunks)
+
+    def copies(self, copy: Callable[[Readable], Value]) -> Iterator[tuple[str, Value]]:
+        """Each key with `copy(record)`, which for a plain array must be that array, as the caller's own."""
+        for chunk in self.chunks():
+            run = None if self.transforms else read_run(self.locator, chunk.selection.rows)
+            if run is not None and run.is_one_array() and run.first.dtype.isnative:
+                yield from zip(chunk, map(np.ndarray.copy, run.values()), strict=True)
+            else:
+                yield from zip(chunk, chunk.read_each(copy), strict=True)
+
+    def missing(self, keys: Sequence[object], *, always_suggest: bool = False) -> MissingKeyError:
+        key = keys[0]
+        message = f"{self.index.inputs.anchor}: no record has the key {key!r}"
+        if not isinstance(key, str):
+            message += "; keys are strings, and key_at(i) gives the one at a position"
+        elif always_suggest or len(self.index.table) <= _MAX_SORTED_FOR_HINT:
+            table, order = self.index.whole(), self.index.order()
+            at = bisect.bisect_left(
+                order, key.encode("utf-8", "replace"), key=lambda row: table.key(int(row))
+            )
+            rows = order[max(0, at - 2) : at + 2].astype(np.int64)
+            if nearest := table.names(rows[self.selection.holds(rows)]):
+                message += f"; the nearest are {', '.join(map(repr, nearest))}"
+        if keys[1:]:
+            message += f" ({len(keys) - 1} more keys are missing too)"
+        return MissingKeyError(message)
+
+    def _between(self, low: bytes | None, high: bytes | None, nbytes: int | None) -> Store:
+        """The keys whose first `nbytes` lie from `low` to `high`, in key order."""
+        table, order = self.index.whole(), self.index.order()
+
+        def key(row: np.integer) -> bytes:
+            return table.key(int(row))[:nbytes]
+
+        start = 0 if low is None else bisect.bisect_left(order, low, key=key)
+        stop = len(order) if high is None else bisect.bisect_right(order, high, key=key)
+        rows = order[start:stop].astype(np.int64)
+        return self.with_rows(rows[self.selection.holds(rows)])
+
+
+def _listed(keys: Iterable[str]) -> Sequence[str]:
+    if isinstance(keys, str | bytes):
+        raise UsageError(f"expected a list of keys, not the single key {keys!r}")
+    return keys if isinstance(keys, list | tuple) else list(keys)
+
+
+def _whole(record: Readable) -> Value:
+    return record.read(0, record.length)
+
+
+class _Items(ItemsView[str, Value]):
+    """Iterates in one pass, without looking any key up."""
+
+    _mapping: Store
+
+    def __iter__(self) -> Iterator[tuple[str, Value]]:
+        return zip(self._mapping, self._mapping.read_each(_whole), strict=True)
+
+
+class _Values(ValuesView[Value]):
+    """Iterates in one pass, without looking any key up."""
+
+    _mapping: Store
+
+    def __iter__(self) -> Iterator[Value]:
+        return self._mapping.read_each(_whole)
