@@ -141,9 +141,13 @@ class Truncated(Damage):
 
     def __init__(self, needed: int | None = None, remaining: int = 0) -> None:
         lack = "is unfinished" if needed is None else f"needs {needed} bytes, {remaining} remain"
-        remedy = f"{option('salvage', True)} keeps the records before it"
-        super().__init__(f"{lack}; the file looks truncated ({remedy})")
+        super().__init__(f"{lack}; the file looks truncated")
         self.needed = needed
+
+
+def suggesting_salvage(error: TruncatedError) -> TruncatedError:
+    """For whoever reads a file from its start. A line of an scp has no records before it to keep."""
+    return TruncatedError(f"{marked(error)} ({option('salvage', True)} keeps the records before it)")
 
 
 def file_error(path: str, error: OSError, action: str = "read") -> FileError:

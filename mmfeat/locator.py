@@ -64,7 +64,7 @@ class Locator:
 
     @functools.cached_property
     def lines(self) -> Lines:
-        return Lines(self.index)
+        return Lines(self.archives)
 
     def judge(self, file: int, source: Source) -> Judge:
         judge = self._judges.get(file)

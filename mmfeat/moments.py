@@ -59,14 +59,17 @@ class Stats:
         return pinned
 
     @classmethod
-    def from_cmvn(cls, matrix: Any) -> Stats:
-        """From Kaldi's 2 x (D + 1) matrix. Normalising with the result gives `apply-cmvn`'s very bits."""
+    def from_cmvn(cls, matrix: Any, *, is_rounded: bool = False) -> Stats:
+        """From Kaldi's 2 x (D + 1) matrix. Normalising with the result gives `apply-cmvn`'s very bits.
+
+        `is_rounded` says that float64 sums have only seven good digits, as in the text that Kaldi writes.
+        """
         cmvn = np.array(matrix)
         if cmvn.dtype.kind not in "fiu" or cmvn.ndim != 2 or len(cmvn) not in (1, 2) or cmvn.shape[1] < 2:
             raise UsageError(
                 f"CMVN statistics are a 2 x (D + 1) matrix, not {cmvn.dtype} of shape {cmvn.shape}"
             )
-        noise = 2.0**-20 if cmvn.itemsize < 8 else 2.0**-44
+        noise = 2.0**-20 if is_rounded or cmvn.itemsize < 8 else 2.0**-44
         cmvn = cmvn.astype(np.float64)
         count = float(cmvn[0, -1])
         if not count >= 1:

@@ -126,7 +126,10 @@ def shapes_of_all(locator: Locator, executor: Executor | None = None) -> Shapes:
         archives.confirm_shapes(archives.targets)
     if not (table := index.whole()).header.resolved:
         shapes = read_all_headers(locator, executor)
-        if locator.runs_commands:  # Their output may differ from one run to the next.
+        # A command's output may differ from one run to the next, and salvaged audio must not pass for whole.
+        if locator.runs_commands or (
+            index.options.salvage and any(codec.is_audio for codec in shapes.codecs)
+        ):
             return shapes
         table = index.save_shapes(*index.with_shapes(shapes.entries, shapes.codecs, archives.files_as_read()))
     return Shapes(table.rows, table.codecs, table.ranges)

@@ -13,7 +13,17 @@ from typing import IO, Any
 import numpy as np
 
 from . import formats
-from .errors import Damage, FormatError, UsageError, file_error, marked, option, warn
+from .errors import (
+    Damage,
+    FormatError,
+    TruncatedError,
+    UsageError,
+    file_error,
+    marked,
+    option,
+    suggesting_salvage,
+    warn,
+)
 from .formats import lists
 from .formats.codec import Layout
 from .formats.kaldi import archive
@@ -146,7 +156,7 @@ def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Stre
             count += 1
     except FormatError as error:
         if not options.salvage:
-            raise
+            raise (suggesting_salvage(error) if isinstance(error, TruncatedError) else error) from None
         warn(f"only the {count:,} records before the damage were read: {marked(error)}")
 
 

@@ -198,3 +198,12 @@ def test_audio_files_convert_to_waves_that_kaldi_reads(kaldi, format, subtype):
     mmfeat.convert(store, "wav.ark")
     kaldi("wav-copy", "ark:wav.ark", "ark:copy.ark")
     assert same(mmfeat.open("copy.ark")["x"], store["x"])
+
+
+def test_salvage_reaches_a_cut_wave_through_an_scp():
+    Path("cut.wav").write_bytes(wave_record(SAMPLES)[:-600])
+    Path("wav.scp").write_text("rec cut.wav\n")
+    with pytest.warns(mmfeat.MmfeatWarning, match="truncated"):
+        assert mmfeat.open("wav.scp", salvage=True).lengths[0] == len(SAMPLES) - 300
+    with pytest.raises(mmfeat.FormatError, match="salvage=True keeps those samples"):
+        mmfeat.open("wav.scp")["rec"]

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +44,31 @@ def on_a_terminal(*command):
 @pytest.fixture(autouse=True)
 def archive(isolated):
     write_ark("a.ark", VALUES, "a.scp")
+
+
+def hours(line):
+    return json.loads(output(f"info --json {line}"))["hours"]
+
+
+def test_info_uses_a_stated_frame_shift():
+    Path("a.htk").write_bytes(struct.pack(">iihh", 14400, 250_000, 4, 9) + bytes(4 * 14400))
+    assert hours("a.htk") == pytest.approx(0.1)
+    assert hours("a.htk --frame-shift 0.05") == pytest.approx(0.2)
+    Path("frame_shift").write_text("0.03\r\n")
+    assert hours("a.scp") == pytest.approx(302 * 0.03 / 3600)
+
+
+def test_a_message_keeps_the_users_text():
+    done = subprocess.run([*COMMAND, "ls", "my text=1 salvage=True.ark"], capture_output=True, text=True)
+    assert "my text=1 salvage=True.ark" in done.stderr
+
+
+def test_verify_compares_the_columns_of_a_list():
+    Path("in.lab").write_bytes(reals(5, 3).tobytes())
+    Path("out.cmp").write_bytes(reals(4, 2).tobytes())
+    Path("train.lst").write_text("u in.lab out.cmp\n")
+    done = run("verify train.lst --raw inputs=float32,3 --raw labels=float32,2", 1)
+    assert b"'u' has 5 rows of inputs and 4 of labels" in done.stdout
 
 
 def test_index_ls_info_show():

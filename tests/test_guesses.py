@@ -11,6 +11,7 @@ import pytest
 from builders import reals, same
 
 import mmfeat
+import mmfeat.kaldiio
 
 
 def opened(data, name="x", **options):
@@ -186,3 +187,91 @@ def test_npz_names_are_utf8_for_every_reader():
         np.load("a.npz").files == list(mmfeat.open("a.npz", index_dir="fresh")) == ["café", "日本", "plain"]
     )
     assert same(np.load("a.npz")["café"], reals(2, 3))
+
+
+def opened_together(first, second):
+    b.write_ark("a.1.ark", first)
+    b.write_ark("a.2.ark", second)
+    return mmfeat.open("a.*.ark")
+
+
+def opened_through_an_scp(first, second):
+    b.write_ark("a.1.ark", first, "a.1.scp")
+    b.write_ark("a.2.ark", second, "a.2.scp")
+    Path("a.scp").write_text(Path("a.1.scp").read_text() + Path("a.2.scp").read_text())
+    return mmfeat.open("a.scp")
+
+
+@pytest.mark.parametrize("together", [opened_together, opened_through_an_scp])
+@pytest.mark.parametrize(
+    ("doubtful", "other", "expected"),
+    [
+        (b"7\n", b"1 2 3\n", np.array([7], "i4")),
+        (b"7\n", b"0.5\n", np.float32(7)),
+        (b"0.5\n", b"1 2\n", np.array([0.5], "f4")),
+        (b"7\n", b"spk\n", "7"),
+        (b"T\n", b"spk\n", "T"),
+        (b"19.10\n", b"19.1\n", "19.10"),
+        (b" [ ]\n", b" [\n 1 2 ]\n", np.zeros((0, 0), "f4")),
+        (b"\n", b"[ 1 0.5 ] [ ]\n", np.zeros((0, 0), "f4")),
+        (b"7\n", b.kaldi_record(reals(2, 2)), np.int32(7)),
+        (b"\0B" + b.cell(0), b"\0B" + b.cell(0.5), np.float32(0)),
+        (b"\0B" + b.cell(7), b"\0B" + b.cell(0.5), np.int32(7)),
+    ],
+)
+def test_the_files_of_a_store_agree_on_a_kind(together, doubtful, other, expected):
+    store = together({"a": doubtful}, {"b": other})
+    assert same(store["a"], expected)
+    assert len(store.lengths) == 2
+    assert same(store["a"], expected)
+
+
+def test_vectors_beside_matrices_stay_vectors():
+    assert opened_together({"a": b" [ 1 2.5 ]\n"}, {"b": b" [\n 1 2 ]\n"})["a"].shape == (2,)
+
+
+@pytest.mark.parametrize("index", [(), (slice(1, 3),), (2,), (slice(None), slice(None, None, -1))])
+def test_a_fec_view_is_a_memmap_that_survives_joblib(index):
+    joblib = pytest.importorskip("joblib")
+    view = opened(b.fec(reals(4, 5, 3), range(4)))["x", *index, ...]
+    assert type(view) is np.memmap
+    assert same(joblib.Parallel(2)([joblib.delayed(np.array)(view)])[0], reals(4, 5, 3)[index])
+
+
+def test_a_reversed_view_survives_joblib():
+    joblib = pytest.importorskip("joblib")
+    view = opened(b"a " + b.kaldi_record(reals(4, 5)))["a", ::-1]
+    assert same(joblib.Parallel(2)([joblib.delayed(np.array)(view)])[0], reals(4, 5)[::-1])
+
+
+def test_cmvn_statistics_in_text_keep_their_digits():
+    count, mean, deviation = 1e9, 1000.123, 0.01
+    statistics = np.array([[count * mean, count], [count * (mean**2 + deviation**2), 0]])
+    with mmfeat.Writer("cmvn.txt", text=True) as out:
+        out["a"] = statistics
+    store = opened(b"a " + b.kaldi_record(np.array([[mean + deviation]])))
+    assert store.normalized(mmfeat.open("cmvn.txt"), variance=True)["a"] == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("text", [b"a some words\n", b"Entry not found\n", b"404: Not Found\n"])
+def test_the_drop_in_gives_no_strings(text):
+    Path("feats.ark").write_bytes(text)
+    with pytest.raises(mmfeat.FormatError, match=r"feats\.ark"):
+        dict(mmfeat.kaldiio.load_ark("feats.ark"))
+
+
+def test_salvage_is_named_only_where_it_helps():
+    b.write_ark("a.ark", {"a": reals(3, 3), "b": reals(3, 3)}, "a.scp")
+    with pytest.raises(mmfeat.FormatError, match="salvage=True"):
+        opened(Path("a.ark").read_bytes()[:-1], "a.ark")
+    with pytest.raises(mmfeat.FormatError, match="salvage=True"):
+        streamed(Path("a.ark").read_bytes())
+    with pytest.raises(mmfeat.FormatError, match=r"truncated$"):
+        mmfeat.open("a.scp")["b"]
+
+
+def test_verify_compares_the_columns_of_a_list():
+    for name, rows in ("in", 5), ("short", 4):
+        np.save(name, reals(rows, 2))
+    Path("train.lst").write_text("good in.npy in.npy\nbad in.npy short.npy\n")
+    assert [(problem.kind, problem.key) for problem in mmfeat.verify("train.lst")] == [("length", "bad")]

@@ -13,6 +13,8 @@ from . import corpus, looking
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports bad usage in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {printable(message)}; see {self.prog} --help\n")
 
@@ -110,7 +112,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--scp", metavar="OUT", help="also export the scp that Kaldi would have written")
 
     add = command(looking.info, "feats.scp", "corpus.ark --json", files="+")
-    add("--frame-shift", type=_seconds, default=0.01, metavar="SECONDS", help="for the hours (default 0.01)")
+    add("--frame-shift", type=_seconds, metavar="SECONDS", help="for the hours (default: as stated, or 0.01)")
     add("--json", action="store_true", help="print one JSON object")
 
     add = command(looking.ls, "corpus.ark", "feats.scp --lengths > utt2num_frames", files="+")

@@ -17,8 +17,9 @@ from .. import parallel
 from ..atomic import writing_errors
 from ..errors import Message, UsageError, printable
 from ..formats.kaldi import records
-from ..formats.lists import NoSuchColumn
+from ..formats.lists import COLUMNS, NoSuchColumn
 from ..store import Store
+from ..transforms.cmvn import stored_stats
 from ..write.appending import Appender
 from ..write.destinations import Destination, destination, open_whole, refuse_existing
 from .common import (
@@ -81,7 +82,7 @@ def _normalized(args: Namespace, store: Store, column: str | None) -> Store:
     if is_tts:
         saved = mmfeat.Stats.from_tts(saved, column or "inputs")
     elif table.header.stem is not None:
-        saved = saved[saved.key_at(0)]
+        saved = stored_stats(saved.record(saved.key_at(0)))
     by = open_table(args, args.by, format="token") if args.by else None
     return store.normalized(saved, variance=is_tts if args.variance is None else args.variance, by=by)
 
@@ -196,13 +197,10 @@ def _print_stats(labels: dict[str, Any], result: Any, json: bool) -> None:
 
 def verify(args: Namespace) -> int:
     """Read everything and report every problem; exit with 1 if there is one."""
+    raws = {column: open_options(args, column)["raw"] for column in COLUMNS}
     with workers(args) as executor:
-        columns = _columns(args) if _is_list(args) else [args.column]
-        problems = [
-            problem._replace(message=Message(problem.message).for_command_line())
-            for column in columns
-            for problem in mmfeat.verify(args.files, executor=executor, **open_options(args, column))
-        ]
+        found = mmfeat.verify(args.files, executor=executor, **open_options(args) | {"raw": raws})
+    problems = [problem._replace(message=Message(problem.message).for_command_line()) for problem in found]
     write_lines([as_json(problem._asdict()) if args.json else str(problem) for problem in problems])
     if sys.stderr.isatty():
         print(f"{len(problems)} problems" if problems else "no problems", file=sys.stderr)

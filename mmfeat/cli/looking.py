@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import io
+import math
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError
+from ..errors import FormatError, UsageError
 from ..formats.kaldi.examples import Example
 from ..formats.sparse import Sparse
 from ..selection import CHUNK
@@ -19,29 +22,49 @@ from ..shapes import Shapes
 from ..store import Store
 from .common import as_json, listed_keys, open_store, require_keys, write_lines
 
+_USUAL_FRAME_SHIFT, _HTK_TIME_UNIT = 0.01, 1e-7
 _SPREAD = {"min": 0, "5%": 5, "median": 50, "95%": 95, "max": 100}
 
 
-def _tally(values: np.ndarray, name: Any = int) -> dict[Any, int]:
-    counts: collections.Counter[Any] = collections.Counter()
+def _tally(values: np.ndarray, name: Callable[[int], Hashable] = int) -> dict[Hashable, int]:
+    counts: collections.Counter[Hashable] = collections.Counter()
     for value, count in zip(*np.unique(values, return_counts=True), strict=True):
         counts[name(value)] += int(count)
     return dict(counts.most_common())
 
 
-def _seconds(store: Store, shapes: Shapes, frame_shift: float) -> float | None:
-    """Audio has its rate; features have the frame shift; for anything else time means nothing."""
-    codecs, lengths = shapes.codecs, shapes.lengths()
-    timed = np.array([codec.is_audio for codec in codecs], bool)[shapes.entries["codec"] - 1]
-    framed = [codec.has_frames for codec in codecs]
-    is_framed = np.array(framed, bool)[shapes.entries["codec"] - 1] & ~timed
-    if not (timed | is_framed).any():
+def _folder_frame_shift(store: Store) -> float | None:
+    """What the file `frame_shift` says, which a Kaldi data folder has beside its feats.scp."""
+    index = store.index
+    path = os.path.join(os.path.dirname(index.inputs.path(0)), "frame_shift")
+    if index.table.header.formats != ("scp",) or not os.path.isfile(path):
         return None
-    rates = [store.info(store.key_at(at)).meta["rate"] for at in np.flatnonzero(timed).tolist()]
-    return float(lengths[is_framed].sum() * frame_shift + (lengths[timed] / np.maximum(rates, 1)).sum())
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(100)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise FormatError(f"{path}: {text!r} is not a number of seconds; correct it, or pass --frame-shift")
 
 
-def _summary(store: Store, frame_shift: float) -> dict[str, Any]:
+def _seconds(store: Store, shapes: Shapes, frame_shift: float | None) -> float | None:
+    """Audio has its rate and frames have a shift: the one given, else a stated one, else the usual one."""
+    codecs, numbers = shapes.codecs, shapes.entries["codec"] - 1
+    is_timed = np.array([codec.is_audio or codec.has_frames for codec in codecs], bool)[numbers]
+    if not is_timed.any():
+        return None
+    shifts = np.where(is_timed, frame_shift or _folder_frame_shift(store) or _USUAL_FRAME_SHIFT, 0)
+    may_state = np.array([codec.is_audio or (codec.has_meta and not frame_shift) for codec in codecs], bool)
+    for at in np.flatnonzero(may_state[numbers] & is_timed).tolist():
+        meta = store.info(store.key_at(at)).meta
+        if "rate" in meta:
+            shifts[at] = 1 / max(meta["rate"], 1)
+        elif meta.get("period", 0) > 0:
+            shifts[at] = meta["period"] * _HTK_TIME_UNIT
+    return float(shapes.lengths() @ shifts)
+
+
+def _summary(store: Store, frame_shift: float | None) -> dict[str, Any]:
     index, shapes = store.index, store.shapes()
     lengths, widths = shapes.lengths(), shapes.widths()
     numbers, codecs = shapes.entries["codec"] - 1, shapes.codecs

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import Damage, Truncated, TruncatedError, UsageError, option, require, warn
+from ..errors import Damage, FormatError, Truncated, UsageError, option, require, warn
 from ..storage.source import Buffer, Source, Spans
 from . import raw
 from .casting import exactly
@@ -366,9 +366,10 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     except Damage as damage:
         raise damage.at(source.path, 0, hints.stem) from None
     if is_cut:
-        raise TruncatedError(
+        remedy = "" if hints.salvage else f" ({option('salvage', True)} keeps those samples)"
+        raise FormatError(
             f"{source.path}: {hints.stem!r} ends after {layout.rows} samples, fewer than its header states; "
-            f"the file looks truncated ({option('salvage', True)} keeps those samples)"
+            f"the file looks truncated{remedy}"
         )
 
 

@@ -168,11 +168,12 @@ class Dense(Codec, family="dense"):
 
     def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
         super().__init__(name, dtype, head, ndim, inner)
-        self.cell = self.dtype.itemsize * math.prod(inner)
+        self.item_nbytes = self.dtype.itemsize * math.prod(inner)
+        """The size of what one row has in one column."""
         self.is_plain = type(self).decode is Dense.decode
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
-        pitch = cols * self.cell
+        pitch = cols * self.item_nbytes
         return self.head, self.head + start * pitch, (stop - start) * pitch, 0, 1
 
     def decode(
@@ -180,10 +181,10 @@ class Dense(Codec, family="dense"):
     ) -> Any:
         ndim = self.ndim
         shape = (stop - start, cols, *self.inner) if ndim > 1 else (stop - start,) if ndim else ()
-        return view(buffer, pos + self.head + start * cols * self.cell, shape, self.dtype)
+        return view(buffer, pos + self.head + start * cols * self.item_nbytes, shape, self.dtype)
 
     def fits(self, nbytes: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
-        return self.head + 1.0 * rows * cols * self.cell <= nbytes  # In floats, which cannot wrap.
+        return self.head + 1.0 * rows * cols * self.item_nbytes <= nbytes  # In floats, which cannot wrap.
 
 
 class ColumnMajor(Dense, family="fortran"):
@@ -196,7 +197,7 @@ class ColumnMajor(Dense, family="fortran"):
             self.head + start * size,
             (stop - start) * size,
             rows * size,
-            cols * self.cell // size,
+            cols * self.item_nbytes // size,
         )
 
     def decode(

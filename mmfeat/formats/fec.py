@@ -49,14 +49,11 @@ class Packets(Codec, family="fec"):
         ]
 
     def meta_spans(self, nbytes: int, rows: int, cols: int) -> Spans | None:
-        return None  # Every packet has a rate.
+        return self.head, self.head, 2 * bool(rows), self._pitch(cols), max(rows, 1)
 
     def meta(self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int) -> dict[str, Any]:
-        return {
-            "rates": np.array(
-                view(buffer, pos + self.head, (rows,), _RATE, ((nbytes - self.head) // max(rows, 1),))
-            )
-        }
+        stride = (nbytes - self.head) // max(rows, 1)  # The buffer has whole packets, or only their rates.
+        return {"rates": np.array(view(buffer, pos + self.head, (rows,), _RATE, (stride,)))}
 
 
 def sniff(head: bytes, size: int) -> bool:

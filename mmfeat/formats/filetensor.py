@@ -52,7 +52,7 @@ class Sixteenths(Tensor, family="sixteenths"):
     def __init__(self, name: str, dtype: str, head: int, ndim: int, inner: tuple[int, ...]) -> None:
         super().__init__(name, dtype, head, ndim, inner)
         self._bytes = Dense.of(name, "i1", head, ndim, inner)
-        self.cell = self._bytes.cell
+        self.item_nbytes = self._bytes.item_nbytes
 
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
 
-from ..errors import Damage, FormatError, Truncated, TruncatedError, option
+from ..errors import Damage, FormatError, Truncated, TruncatedError
 from ..storage.source import Buffer, Cursor, Source
 from . import npy
 from .codec import Codec, Encoded, Layout
@@ -181,7 +181,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
         except Damage as damage:
             raise damage.at(source.path, offset, key) from None
     if broken:
-        raise TruncatedError(f"{broken} ({option('salvage', True)} keeps the whole members)")
+        raise TruncatedError(broken)
     # zipfile drops entries without a word when a length in the directory is damaged.
     tail = source.peek(max(0, source.size - 22), 22)
     if tail.startswith(b"PK\x05\x06") and int.from_bytes(tail[10:12], "little") not in (len(members), 0xFFFF):

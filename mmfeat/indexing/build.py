@@ -8,14 +8,17 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .. import parallel
-from ..formats.listing import Listing
+from ..formats.kaldi.settling import settle_kinds
 from ..options import Options
+from ..storage.buffered import Buffered
+from ..storage.source import Source
+from ..storage.version import changed
 from .catalog import Catalog
 from .files import Role, read_file
 from .header import Header
 from .inputs import IN_FOLDER, Inputs, one_file
 from .merging import merge
-from .scanning import Scan, scan_file
+from .scanning import Scan, hints_for, open_content, scan_file
 from .sidecar import DamagedSidecar, Sections
 from .table import Table
 
@@ -41,15 +44,30 @@ def _scan_from_sidecar(path: str, declared: str | None, options: Options) -> Sca
     # Whether a folder takes a text file is for the scan to say.
     if file.role != Role.DATA or (declared == IN_FOLDER and all(codec.is_text for codec in table.codecs)):
         return None
-    listing = Listing()
-    for codec in table.codecs:
-        listing.number(codec)
-    listing.add_run(table.rows.copy(), table.keys.tobytes(), table.key_strings(table.rows).checksums())
-    return Scan(Role.DATA, file.version, listing, table.header.formats[0], file.gzip)
+    return Scan(Role.DATA, file.version, table.listing(), table.header.formats[0], file.gzip)
 
 
 def _scan(reuse: bool, task: tuple[str, str | None, Options]) -> Scan:
     return (reuse and _scan_from_sidecar(*task)) or scan_file(*task)
+
+
+def _with_kinds_settled(inputs: Inputs, scans: list[Scan], options: Options) -> list[Scan]:
+    def reopen(number: int) -> Source:
+        path, version = inputs.path(number), scans[number].version
+        source = open_content(path, version, options._replace(io="pread"))
+        if not source.version.same_content(version):
+            raise changed(path)
+        return Buffered(source)
+
+    guessed = {
+        number: scan.listing
+        for number, scan in enumerate(scans)
+        if scan.format == "ark"
+        and not (scan.listing.uses_stem or hints_for(inputs.path(number), options).kind)
+    }
+    for number, listing in settle_kinds(guessed, reopen).items():
+        scans[number] = scans[number]._replace(listing=listing)
+    return scans
 
 
 def build(
@@ -62,9 +80,8 @@ def build(
         for number, declared in enumerate(inputs.declared)
     ]
     scan = functools.partial(_scan, reuse and not is_alone)
-    return merge(
-        inputs, parallel.run(scan, tasks, None if is_alone else executor, "indexing", overlap=True), options
-    )
+    scans = parallel.run(scan, tasks, None if is_alone else executor, "indexing", overlap=True)
+    return merge(inputs, _with_kinds_settled(inputs, list(scans), options), options)
 
 
 def save_scans(inputs: Inputs, options: Options, scans: Iterable[Scan]) -> Table:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import formats
-from ..errors import FormatError, marked, option
+from ..errors import FormatError, TruncatedError, marked, option, suggesting_salvage
 from ..formats import lists
 from ..formats.kaldi import archive
 from ..formats.kaldi.kinds import kind_by_name
@@ -116,6 +116,9 @@ def scan_source(source: Source, version: Version, declared: str | None, options:
 
 def scan_file(path: str, declared: str | None, options: Options) -> Scan:
     source = open_content(path, None, options._replace(io="pread"))
-    scan = scan_source(source, source.version, declared, options)
+    try:
+        scan = scan_source(source, source.version, declared, options)
+    except TruncatedError as error:
+        raise suggesting_salvage(error) from None
     source.check()
     return scan

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import itertools
 import string
@@ -11,19 +12,22 @@ from zlib import crc32
 
 import numpy as np
 
-from ..errors import Damage, FormatError, StaleIndexError, Truncated, option
+from ..errors import Damage, Error, FormatError, StaleIndexError, Truncated, option, warn
 from ..formats.codec import Codec, Layout
 from ..formats.kaldi import matrix, records
 from ..formats.kaldi.kinds import Kinds, readings_of
-from ..formats.listing import decode_key
+from ..formats.kaldi.settling import is_doubtful, settle_kinds
+from ..formats.listing import Listing, decode_key
 from ..options import Options
 from ..storage import pool
+from ..storage.buffered import Buffered
 from ..storage.source import Source
 from ..storage.version import UNSEEN
+from .archives import Archives
 from .files import Role
 from .index import Index, own_index
 from .renaming import Line, is_renaming
-from .scanning import scan_source
+from .scanning import hints_for, scan_source
 from .table import Entry
 
 MATRIX_HEADER = 32
@@ -129,8 +133,14 @@ class Judge:
 
     def _whole_file(self, key: bytes | None) -> Located:
         source, options = self.source, self._options
-        scan = scan_source(source, UNSEEN, None, options._replace(format=options.kind, salvage=False))
+        salvage = options.salvage and not options.thorough
+        scan = scan_source(source, UNSEEN, None, options._replace(format=options.kind, salvage=salvage))
         rows, keys, _ = scan.listing.finish()
+        if scan.problem:
+            # Of a cut file that is one record, only audio leaves a part worth having.
+            if scan.format != "audio" or not len(rows):
+                raise FormatError(scan.problem)
+            warn(f"only the samples before the damage are kept: {scan.problem}")
         # A lone record under another key is fine in an npz or a command's output, but not in an archive.
         misnamed = key and scan.format == "ark" and not scan.listing.uses_stem and keys[:-1] != key
         if scan.role != Role.DATA or len(rows) != 1 or (misnamed and not source.path.endswith("|")):
@@ -198,8 +208,9 @@ def _subject(key: bytes | None) -> str:
 class Lines:
     """What the judges of one index share: its lines, by the file that they name."""
 
-    def __init__(self, index: Index) -> None:
-        self.index = index
+    def __init__(self, archives: Archives) -> None:
+        self.index = index = archives.index
+        self._archives = archives
         self.is_key_byte = key_byte_flags(bytes.fromhex(index.table.header.key_bytes) + b"-_0123456789")
 
     @functools.cached_property
@@ -209,6 +220,24 @@ class Lines:
         return np.argsort(table.rows["file"], kind="stable").astype(np.uint32), np.append(
             0, np.cumsum(counts)
         )
+
+    @functools.cached_property
+    def settled_codecs(self) -> dict[int, Codec]:
+        """For each archive of one codec, that codec when all the archives are judged together."""
+        rows, options = self.index.whole().rows, self.index.options
+        sources: dict[int, Source] = {}
+        listings: dict[int, Listing] = {}
+        for file in np.unique(rows["file"][rows["offset"] > 0]).tolist():
+            with contextlib.suppress(Error):  # A missing file is an error only for whoever reads it.
+                source = sources[file] = self._archives.open(file)
+                if source.peek(int(rows["offset"][self._first_row(file)]), 5) not in _MATRICES:
+                    listings[file] = own_index(source.path, source.version, options).whole().listing()
+        settled = settle_kinds(listings, lambda file: Buffered(sources[file]))
+        return {file: next(iter(each.codecs)) for file, each in settled.items() if len(each.codecs) == 1}
+
+    def _first_row(self, file: int) -> int:
+        order, bounds = self._by_file
+        return int(order[bounds[file]])
 
     def into(self, file: int) -> list[Line]:
         table, (order, bounds) = self.index.whole(), self._by_file
@@ -238,6 +267,23 @@ class ListJudge(Judge):
         return is_renaming(
             lines.into(self._file), archive, is_newer=self._is_newer, is_only_line=is_only_line
         )
+
+    @functools.cached_property
+    def _settled_codec(self) -> Codec | None:
+        """What the list's other archives make of this one's records, if these say too little themselves."""
+        archive = self._archive_index().whole()
+        is_open = len(archive.codecs) == 1 and not hints_for(self.source.path, self._options).kind
+        if is_open and is_doubtful(archive.codecs[0], archive.rows["rows"]):
+            return self._lines.settled_codecs.get(self._file)
+        return None
+
+    def _ask_archive(self, key: bytes | None, offset: int, row: int) -> Located:
+        located = super()._ask_archive(key, offset, row)
+        if (codec := self._settled_codec) is None or codec is located.layout.codec:
+            return located
+        layout = readings_of(records.parse_at(self.source, offset, codec.kind))[codec.kind]
+        header_crc = crc32(self.source.read(offset - located.key_distance, offset + codec.head))
+        return located._replace(layout=layout._replace(codec=codec), header_crc=header_crc)
 
     def _is_renamed(self, *, is_elsewhere: bool) -> bool:
         self._trusts_offsets = self._verdict  # Then every line's offset has been seen to start a record.

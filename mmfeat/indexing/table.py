@@ -13,7 +13,7 @@ import numpy as np
 from .. import kernels
 from ..errors import FormatError
 from ..formats.codec import Codec, codec_from
-from ..formats.listing import ROW, decode_key
+from ..formats.listing import ROW, Listing, decode_key
 from ..formats.strings import Strings
 from ..storage.timing import Recheck
 from .files import FILE
@@ -203,6 +203,14 @@ class Table:
 
     def key(self, row: int) -> bytes:
         return self.key_of(self.entry(row))
+
+    def listing(self) -> Listing:
+        """The records of one file, as its scan listed them."""
+        listing = Listing()
+        for codec in self.codecs:
+            listing.number(codec)
+        listing.add_run(self.rows.copy(), self.keys.tobytes(), self.key_strings(self.rows).checksums())
+        return listing
 
     def key_strings(self, entries: np.ndarray) -> Strings:
         return Strings(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,14 @@ import numpy as np
 from .. import parallel
 from ..errors import Error, FileError, Message, MissingFileError, UsageError, marked, printable
 from ..formats.kaldi.examples import Example
+from ..formats.lists import COLUMNS, NoSuchColumn
 from ..formats.sparse import Sparse
 from ..indexing.audit import audit_companions, audited_index
 from ..indexing.header import Header
 from ..indexing.inputs import as_texts, find_inputs
 from ..indexing.sidecar import Sections
 from ..locator import Locator
-from ..options import make_options
+from ..options import Options, make_options
 from ..record import Readable
 from ..shapes import read_all_headers
 from ..store import Store
@@ -33,7 +34,7 @@ _KEYS_NAMED = 5
 
 
 class Problem(NamedTuple):
-    """`kind` is ``damage``, ``duplicate``, ``missing``, ``nonfinite``, ``width`` or ``sidecar``."""
+    """`kind` is ``damage``, ``duplicate``, ``missing``, ``nonfinite``, ``width``, ``length`` or ``sidecar``."""
 
     kind: str
     key: str | None
@@ -126,12 +127,10 @@ def _fresh_shapes(locator: Locator) -> tuple[Header, Sections] | None:
     return locator.index.with_shapes(shapes.entries, shapes.codecs, locator.archives.files_as_read())
 
 
-def verify(source: Any, *, executor: Executor | None = None, **options: Any) -> list[Problem]:
-    """Scan and read everything afresh, and list what is wrong. The list is empty if all is sound.
-
-    `source` and `options` are as for `mmfeat.open`; the shards are read on `executor`.
-    """
-    texts, given = as_texts(source), make_options(**options)
+def _verify_store(
+    texts: tuple[str, ...], given: Options, executor: Executor | None, *, may_lack_column: bool = False
+) -> tuple[list[Problem], Store | None]:
+    """The problems, and the store if there is one."""
     duplicates = "all" if given.duplicates == "error" else given.duplicates
     try:
         inputs = find_inputs(texts, given)
@@ -142,7 +141,11 @@ def verify(source: Any, *, executor: Executor | None = None, **options: Any) -> 
     except UsageError:
         raise
     except Error as error:
-        return [Problem("missing" if isinstance(error, MissingFileError) else "damage", None, Message(error))]
+        if may_lack_column and isinstance(error, NoSuchColumn):
+            return [], None
+        return [
+            Problem("missing" if isinstance(error, MissingFileError) else "damage", None, Message(error))
+        ], None
     store = Store(Locator(texts, index))
     faults += audit_companions(index, lambda: _fresh_shapes(store.locator))
     problems = [Problem("sidecar", None, fault) for fault in faults]
@@ -153,4 +156,34 @@ def verify(source: Any, *, executor: Executor | None = None, **options: Any) -> 
         problems += found
         for width, (count, keys) in more.items():
             _note_width(widths, width, count, keys)
-    return [*_once_per_file(problems), *_odd_widths(inputs.anchor, widths)]
+    return [*_once_per_file(problems), *_odd_widths(inputs.anchor, widths)], store
+
+
+def _unequal_lengths(inputs: Store, labels: Store) -> Iterator[Problem]:
+    lengths = (store.read_each(lambda record: record.length, lambda *_: None) for store in (inputs, labels))
+    for key, first, second in zip(inputs, *lengths, strict=True):
+        if first != second and None not in (first, second):
+            message = (
+                f"{inputs.index.inputs.anchor}: {key!r} has {first} rows of inputs and {second} of labels"
+            )
+            yield Problem("length", key, message)
+
+
+def verify(
+    source: Any, *, executor: Executor | None = None, raw: Any = None, **options: Any
+) -> list[Problem]:
+    """Scan and read everything afresh, and list what is wrong. The list is empty if all is sound.
+
+    `source` and `options` are as for `mmfeat.open`; the shards are read on `executor`. Of a ``.lst`` list both
+    columns are read and compared, unless `column` names one; `raw` may then be a mapping, as for `open_joined`.
+    """
+    texts = as_texts(source)
+    raws = raw if isinstance(raw, Mapping) else dict.fromkeys(COLUMNS, raw)
+    given = make_options(**options, raw=raws.get(options.get("column") or "inputs"))
+    problems, inputs = _verify_store(texts, given, executor)
+    if given.column or inputs is None or inputs.index.table.header.formats != ("lst",):
+        return problems
+    of_labels = make_options(**options | {"column": "labels", "raw": raws.get("labels")})
+    more, labels = _verify_store(texts, of_labels, executor, may_lack_column=True)
+    problems = list(dict.fromkeys(problems + more))
+    return problems if labels is None else [*problems, *_unequal_lengths(inputs, labels)]

@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import FormatError, MissingKeyError, UsageError
 from ..formats import audio
 from ..formats.kaldi import text
+from ..formats.kaldi.kinds import WORD_KINDS
 from ..formats.listing import encode_key
 from ..locations import read_at
 from ..opening import open_with
@@ -30,10 +31,15 @@ def _as_kaldiio(record: Readable, value: Value) -> Value:
     codec = stored.codec
     if codec.is_audio:
         return stored.meta()["rate"], audio.as_kaldiio(codec, writable(value))
+    if codec.kind in WORD_KINDS:
+        raise FormatError(
+            f"{stored.source.path}: {stored.key!r} at byte {stored.offset} is followed by words, not by an array; "
+            "the file is no archive (mmfeat.open reads tables of words)"
+        )
     if codec is text.VECTOR:
         if (ints := text.whole_numbers(stored.stored_bytes())) is not None and len(ints) == len(value):
             return ints
-    return np.array([value]) if codec in (text.INT, text.REAL_SCALAR) else value
+    return np.array([value]) if codec.kind in ("int", "real") else value
 
 
 def _value(record: Readable) -> Value:

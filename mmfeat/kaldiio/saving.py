@@ -57,7 +57,8 @@ def _encode(
     record, pieces = records.encode(
         value, {} if rate is None else {"rate": rate}, compress=None if text else method, as_text=text
     )
-    if record.codec.name == "text-ints":  # In brackets, as kaldiio writes them and omniio needs them.
+    # In brackets, as kaldiio writes them and omniio needs them.
+    if text and record.codec.kind == "ints":
         pieces = [b" [ %s]\n" % pieces[0][:-1]]
         record = record._replace(nbytes=len(pieces[0]))
     return record, pieces

@@ -77,7 +77,11 @@ def view(
     """An array over `buffer` with no copy: an `np.memmap` if the buffer is a file's map."""
     if type(buffer) is not FileMap:
         return np.ndarray(shape, dtype, buffer, pos, strides)
-    array: Any = _Unfinished(shape, dtype, buffer, pos, strides)
+    # joblib sends a worker the file's name in place of an array whose base is a map, and gets such strides wrong.
+    is_odd = strides is not None and any(stride < 0 or stride % dtype.itemsize for stride in strides)
+    array: Any = _Unfinished(
+        shape, dtype, np.frombuffer(buffer, np.uint8) if is_odd else buffer, pos, strides
+    )
     array._mmap = buffer
     array.filename = buffer.filename
     array.offset = pos
@@ -95,7 +99,14 @@ def _lowest_address(array: np.ndarray) -> int:
 
 def sliced(array: Any, index: Any) -> Any:
     """`array[index]`, with the `offset` that NumPy leaves at the parent's value put right."""
-    part = array[index]
-    if type(part) is np.memmap and part.size:
-        part.offset = _lowest_address(part) - array._mmap.address
+    part: Any = array[index]
+    if type(part) is not np.memmap or not part.size:
+        return part
+    mapped = array._mmap
+    offset = _lowest_address(part) - mapped.address
+    if min(part.strides, default=0) < 0:  # `view` knows how to keep such strides from joblib.
+        part = view(
+            mapped, part.__array_interface__["data"][0] - mapped.address, part.shape, part.dtype, part.strides
+        )
+    part.offset = offset
     return part

@@ -10,6 +10,7 @@ import numpy as np
 from .. import kernels
 from ..errors import MissingKeyError, UsageError, option
 from ..moments import Scaling, Stats
+from ..outputs import read_array
 from ..record import Readable
 from .base import Transform, Transformed
 
@@ -21,6 +22,14 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 def _as_stats(given: Stats | np.ndarray) -> Stats:
     return given if isinstance(given, Stats) else Stats.from_cmvn(given)
+
+
+def stored_stats(record: Readable) -> Stats:
+    """The statistics in a record. Kaldi's are doubles, so text gives all its digits."""
+    if not (record.stored.codec.is_text and record.is_array):
+        return Stats.from_cmvn(record.read(0, record.length))
+    sums = read_array(record, dtype=np.float64)
+    return Stats.from_cmvn(sums, is_rounded=all(float(f"{value:.7g}") == value for value in sums.flat))
 
 
 class _Normalized(Transformed):
@@ -71,6 +80,8 @@ class CMVN(Transform):
                 else f"it; for speakers' statistics pass {option('by')}"
             )
             raise MissingKeyError(f"{key!r} cannot be normalised: there are no statistics for {whose}")
+        if hasattr(self._stats, "record"):  # A store.
+            return stored_stats(self._stats.record(group))
         return _as_stats(self._stats[group])
 
     def _scaling(self, key: str, dtype: np.dtype) -> tuple[int, Scaling]:

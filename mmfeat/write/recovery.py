@@ -70,7 +70,7 @@ def recover(partial: PartialFile, format: str) -> Recovered:
         codec = list(found.codecs)[rows["codec"][-1] - 1]
         lacks_newline = not codec.head and source.read(end() - 1, end()) != b"\n"
         # A torn record can pass for a shorter line, or for a scalar.
-        if (lacks_newline or codec.name == "int") and end() > partial.inherited:
+        if (lacks_newline or (codec.kind == "int" and not codec.is_text)) and end() > partial.inherited:
             count, lacks_newline = count - 1, False
     if damage and not isinstance(damage, TruncatedError):
         # After a power cut, the end of a file may be zeros.

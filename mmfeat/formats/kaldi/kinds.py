@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from ...errors import Damage, option
 from ..codec import Layout
 
@@ -29,17 +27,6 @@ WORD_KINDS = ("token", "tokens")
 # The kinds of scalars and of pairs, by the kind of their dtype.
 SCALAR_KINDS = {"i": "int", "f": "real", "b": "bool"}
 PAIR_KINDS = {"i": "pairs", "f": "real-pairs"}
-# For each kind that a file may have only for lack of evidence, what it could be instead, the widest first.
-_WIDER = {
-    "int": ("token", "posterior", "lists", "real-pairs", "pairs", "vector", "ints", "real"),
-    "real": ("token", "vector"),
-    "bool": ("token",),
-    "ints": ("token", "posterior", "lists", "real-pairs", "pairs", "vector"),
-    "pairs": ("token", "posterior", "lists", "real-pairs"),
-    "real-pairs": ("token",),
-    "vector": ("token", "posterior", "matrix", "real-pairs"),
-    "posterior": ("lists",),
-}
 # A cut or damaged record easily looks like one of the others, so only these may share a file.
 _MIXABLE = frozenset({"matrix", "vector", "ints", "posterior", "other"})
 _BY_FILE_NAME = dict.fromkeys(("text", "utt2spk", "utt2uniq", "utt2lang", "segments"), "token") | {
@@ -57,16 +44,6 @@ def kind_by_name(name: str) -> str | None:
 
 def readings_of(parsed: Layout | Readings) -> Readings:
     return parsed if isinstance(parsed, dict) else {parsed.codec.kind: parsed}
-
-
-def wider_kinds(own: Collection[str], others: Collection[str]) -> list[str]:
-    """The kinds to try for a file whose records read as `own`, in a store whose other files have `others`."""
-    present = {*own, *others}
-    if {"real", "ints"} <= present:
-        present.add("vector")
-    return list(
-        dict.fromkeys(wider for kind in sorted(own) for wider in _WIDER.get(kind, ()) if wider in present)
-    )
 
 
 class Kinds:

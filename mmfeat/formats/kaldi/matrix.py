@@ -129,10 +129,10 @@ def parse(codec: Any, buffer: Buffer, pos: int, end: int) -> Layout:
             nbytes += 4
     elif codec.ndim == 2:
         row_tag, rows, col_tag, cols = _MATRIX_SIZES.unpack_from(buffer, pos + head - 10)
-        sound, nbytes = row_tag == col_tag == 4, head + rows * cols * codec.cell
+        sound, nbytes = row_tag == col_tag == 4, head + rows * cols * codec.item_nbytes
     else:
         tag, rows = _VECTOR_SIZE.unpack_from(buffer, pos + head - 5)
-        sound, cols, nbytes = tag == 4, 1, head + rows * codec.cell
+        sound, cols, nbytes = tag == 4, 1, head + rows * codec.item_nbytes
     if not sound or (
         (rows <= 0 or cols <= 0) and not 0 <= min(rows, cols) <= max(rows, cols) <= MAX_EMPTY_EXTENT
     ):
