@@ -54,9 +54,10 @@ def test_write_many_gives_what_write_gives(keys, arrays):
 
 
 def test_kaldi_writes_the_same_archive_and_scp(kaldi):
-    keys = [f"utt{i:05}" for i in range(40_000)]
+    keys = [f"utt{i:05}" for i in range(90_000)]
     with mmfeat.Writer("a.ark", scp="a.scp") as out:
         out.write_many(keys, reals(len(keys), 8))
+    assert mmfeat.verify("a.ark") == []
     kaldi("copy-vector", "scp:a.scp", "ark,scp:b.ark,b.scp")
     assert Path("b.ark").read_bytes() == Path("a.ark").read_bytes()
     assert Path("b.scp").read_text().replace("b.ark", "a.ark") == Path("a.scp").read_text()

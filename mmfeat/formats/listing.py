@@ -158,7 +158,7 @@ class Listing:
             place_keys(chunk, start)
             start += len(packed)
         # As bytes: NumPy would copy structured arrays field by field.
-        table = np.concatenate([chunk.view(np.uint8) for chunk in rows]).view(ROW)
+        table = np.concatenate([chunk.view(np.uint8) for chunk in rows]).view(ROW) if rows[1:] else rows[0]
         return table, b"".join(keys), np.concatenate(hashes)
 
 

@@ -61,6 +61,8 @@ def _write_part(
         with Progress(os.path.basename(to.path), len(store), " records") as progress:
             for done in copy(store, writer, compress, dtype):
                 progress.reach(done)
+        if not give_keys:
+            writer.forget_keys_on_close()
         writer.close()
     finally:
         writer.abort(keep=False)

@@ -29,6 +29,7 @@ from .appending import Appender, Piece
 from .copying import StoredRun
 from .destinations import Destination, refuse_protected
 from .keys import SortedKeys, WrittenKeys, archive_key, key_array, npz_key
+from .ledger import Ledger
 from .partial import Partial, PartialFile, PartialFolder, files_in
 from .recovery import count_records, end_npz, recover
 from .scp import scp_lines, write_scp
@@ -44,6 +45,7 @@ class Sink(ABC):
     def __init__(self, to: Destination) -> None:
         self.to = to
         self.keys = WrittenKeys()
+        self.remembers_keys = True
 
     @abstractmethod
     def open(self, resume: bool) -> None: ...
@@ -92,7 +94,7 @@ class AppendingSink(Sink):
 
     def __init__(self, to: Destination) -> None:
         super().__init__(to)
-        self.listing: Listing | None = None
+        self.ledger: Ledger | None = None
         """What has been appended, so that the result needs no scan; None if that is not known."""
         self._last_start = 0
 
@@ -108,9 +110,11 @@ class AppendingSink(Sink):
             elif format != "filetensor" and self.keys:
                 raise UsageError(f"a {format} file holds one record; for a file a key, end the path with '/'")
             appender.append(pieces, layout.nbytes)
-        if self.listing is not None:
+        if (ledger := self.ledger) is not None:
             header_crc = zlib.crc32(pieces[0][: layout.codec.head], zlib.crc32(front))  # type: ignore[arg-type]
-            self.listing.add(key, offset, layout, header_crc, len(front))
+            ledger.listing.add(key, offset, layout, header_crc, len(front))
+            if ledger.listing.count >= ledger.drain_at:
+                ledger.drain()
         return offset
 
     def put_run(self, run: StoredRun) -> np.ndarray:
@@ -119,9 +123,11 @@ class AppendingSink(Sink):
         self._last_start = start = self.appender.size
         offsets = start + np.cumsum(rows["nbytes"] + rows["key_distance"]) - rows["nbytes"]
         self.appender.append([run.data], len(run.data))
-        if self.listing is not None:
-            rows["offset"], rows["file"], rows["codec"] = offsets, 0, self.listing.number(run.codec)
-            self.listing.add_run(rows, run.keys, run.hashes)
+        if self.ledger is not None:
+            rows["offset"], rows["file"], rows["codec"] = offsets, 0, self.ledger.listing.number(run.codec)
+            self.ledger.listing.add_run(rows, run.keys, run.hashes)
+            if self.ledger.listing.count >= self.ledger.drain_at:
+                self.ledger.drain()
         return np.asarray(offsets)
 
     def _require_a_record(self) -> None:
@@ -144,7 +150,7 @@ class FileSink(AppendingSink):
 
     def open(self, resume: bool) -> None:
         if self.to.format in KEYED_FORMATS:
-            self.listing = Listing()
+            self.ledger = Ledger(Listing())
         elif resume:
             raise UsageError(
                 f"{self.to.path}: a {self.to.format} file stores no keys, so it cannot be resumed; write a folder"
@@ -157,14 +163,15 @@ class FileSink(AppendingSink):
         self._last_start = self.appender.size
 
     def _load(self) -> int:
-        self.listing, keys, offsets = recover(self._partial, self.to.format)
+        listing, keys, offsets = recover(self._partial, self.to.format)
+        self.ledger = Ledger(listing)
         return self._load_keys(keys, offsets)
 
     def settle(self) -> None:
         self.keys.repair()
         is_written = self.keys.last_offset() >= self._last_start
-        if not is_written and self.appender.size > self._last_start:  # The listing may have a part of it.
-            self.listing = None
+        if not is_written and self.appender.size > self._last_start:  # The ledger may have a part of it.
+            self.ledger = None
         self._partial.truncate(self.appender.size if is_written else self._last_start)
 
     def finish(self) -> None:
@@ -185,7 +192,10 @@ class FileSink(AppendingSink):
         _warn_of_kept(partial)
 
     def _index(self) -> None:
-        inputs, listing, self.listing = one_file(self._path), self.listing, None
+        inputs, listing = one_file(self._path), None if self.ledger is None else self.ledger.whole()
+        self.ledger = None
+        if not self.remembers_keys:
+            self.keys = WrittenKeys()
         # Text says too little of its kind for our listing to be sure of agreeing with a later scan.
         if listing is None or self.to.text or not all(codec.head for codec in listing.codecs):
             Index(inputs, self._options)

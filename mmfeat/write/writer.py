@@ -140,6 +140,10 @@ class Writer:
         with self._lock:
             return name in self._sink.keys
 
+    def forget_keys_on_close(self) -> None:
+        """Free the keys' memory before the sidecar is built, for a caller who will not ask for them again."""
+        self._sink.remembers_keys = False
+
     def sorted_keys(self) -> SortedKeys:
         with self._lock:
             self._sink.keys.repair()
