@@ -136,7 +136,9 @@ def _from_pipe(
         known = formats.by_content(head, -1) or formats.by_suffix(name)
         if known is None and not options.kind and lists.sniff_scp(source.ahead(0, 0)[0], name):
             known = "scp"
-    if known not in (None, "ark"):
+    # A wave is read from the pipe itself, since only there is an odd size in its header a placeholder.
+    is_wave = known == "audio" and source.peek(0, 3) == b"RIF"
+    if known not in (None, "ark") and not is_wave:
         yield from _from_spooled(source, known, specifier.permissive, options, copy)
         return
     if options.duplicates != "error" or options.keys != "record":

@@ -269,6 +269,8 @@ def _cases():
     yield Case("final.mat", kaldi_record(reals(4, 3)), {"final": reals(4, 3)}, True)
     waves = {"mono": reals(21, dtype="i2"), "empty": np.zeros(0, "i2"), "stereo": reals(9, 2, dtype="i2")}
     yield Case("wav.ark", ark({key: wave_record(value) for key, value in waves.items()}), waves, True)
+    bytes_wave = np.arange(100, 130, dtype="u1").reshape(-1, 2)
+    yield Case("bytes.ark", ark({"u": wave_record(bytes_wave)}), {"u": (bytes_wave.astype("i2") - 128) * 256})
     dense = {"p": np.array([[0, 0.25, 0.75], [0, 0, 0], [1, 0, 0]], "f4"), "q": np.array([[0, 0, 0.5]], "f4")}
     yield Case("post.ark", ark({key: posterior_record(value) for key, value in dense.items()}), dense)
     yield Case("smat.ark", ark({key: sparse_record(value) for key, value in dense.items()}), dense)

@@ -21,13 +21,12 @@ import builders as b
 import numpy as np
 
 with atheris.instrument_imports(include=["mmfeat"], exclude=["mmfeat.kernels"]):
-    from mmfeat.reading import streaming  # noqa: F401
-
     import mmfeat
-    from mmfeat import jit
+    from mmfeat import streaming  # noqa: F401
+    from mmfeat.kernels import jit
 
-# numba cannot compile instrumented code, and interpreted, these loops are both covered and bounds-checked.
-jit.Budget.spend = lambda *_: False
+# Interpreted, the parsing loops are checked against their bounds by Python.
+jit.Dual.__call__ = lambda self, work, *args: self.interpret(*args)
 
 
 def seeds(*endings):
@@ -48,6 +47,7 @@ TARGETS = {
     "numpy": seeds(".npy", ".npz"),
     "tensors": seeds(".ft", "many.mat", ".fec"),
     "htk-raw": seeds(".mfc", ".cmp"),
+    "audio": [b.wave_record(b.reals(9, 2, dtype=dtype)) for dtype in ("u1", "i2", "i4")],
     "gzip": seeds(".gz"),
 }
 
@@ -61,7 +61,7 @@ def exercise(data):
     path.write_bytes(data)
     with contextlib.suppress(mmfeat.Error):
         store = mmfeat.open(
-            path, salvage=len(data) % 2 == 0, duplicates="first", io=("mmap", "pread")[len(data) % 3 == 0]
+            path, salvage=len(data) % 2 == 0, duplicates="first", io=("auto", "mmap", "pread")[len(data) % 3]
         )
         for key, value in store.items():
             info = store.info(key)

@@ -126,6 +126,7 @@ def test_a_piped_wave_is_read_to_its_end(shell, command):
     Path("wav.scp").write_text(f"rec {command} |\n")
     samples = mmfeat.open("wav.scp", allow_pipes=True)["rec"]
     assert samples.tobytes() == output[output.index(b"data") + 8 :]
+    assert same(dict(mmfeat.stream(io.BytesIO(output)))["stream"], samples)
 
 
 def test_a_piped_wave_has_kaldis_samples(shell, kaldi):

@@ -310,6 +310,7 @@ FM = b.kaldi_record(reals(2, 2))
         (b"a [\n1 2 3\n4 5\n6 7 8 9 ]\n", "3 numbers in row 1"),
         (b"a [ 1,5 2 ]\n", "'1,5' in row 0"),
         (b"a [ 1 2\nb [ 3 ]\n", "closing"),
+        (bytes(7) + b"M", "does not start with a key"),
         (b"a 1 99999999999\n", "32 bits"),
         (b"a PKL" + pickle.dumps([1]), "pickle"),
         (pickle.dumps([1]), "pickle"),

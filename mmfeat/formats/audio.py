@@ -347,12 +347,12 @@ def _parse_file(source: Source) -> tuple[Layout, bool]:
         header = _read_header(head, 0, len(head))
     layout, is_cut = _whole_wave(header, 0, size, "wave")
     layout = layout or _parse_sound(source.peek(0, size), 0, size, "wave")[0]
+    is_command = source.path.endswith("|")
+    if (is_command or source.is_pipe) and header.nbytes >= _LEAST_SCALED_PLACEHOLDER:
+        return layout, False
     # A command's status tells whether its output is whole. The size in its header may be only an estimate.
-    if is_cut and (source.is_pipe or source.path.endswith("|")):
-        if header.nbytes < _LEAST_SCALED_PLACEHOLDER:
-            warn(
-                f"{source.path}: the wave states {header.nbytes} bytes, and ends after {size - header.start}"
-            )
+    if is_command and is_cut:
+        warn(f"{source.path}: the wave states {header.nbytes} bytes, and ends after {size - header.start}")
         return layout, False
     return layout, is_cut
 

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..errors import UsageError
+from ..errors import UsageError, either
 
 
 def numeric(value: object) -> np.ndarray:
@@ -32,8 +32,15 @@ def exactly(value: object, dtype: DTypeLike) -> np.ndarray:
             and ((cast < 0) == (array < 0)).all()
         )
     if not kept:
+        name = cast.dtype.name
+        in_python = f"pass it through .astype({name!r})"
+        remedy = either(
+            in_python,
+            f"pass --dtype {name}"
+            if cast.dtype.kind == array.dtype.kind == "f"
+            else f"in Python {in_python}",
+        )
         raise UsageError(
-            f"is {array.dtype} with values that {cast.dtype.name} cannot hold exactly; "
-            f"if the loss is intended, pass it through .astype({cast.dtype.name!r})"
+            f"is {array.dtype} with values that {name} cannot hold exactly; if the loss is intended, {remedy}"
         )
     return cast

@@ -23,19 +23,20 @@ _HEADER = struct.Struct("<ii")
 
 def _headed(head: bytes, size: int) -> Layout | None:
     rows, cols = _HEADER.unpack_from(head) if len(head) >= _HEADER.size else (0, 0)
+    # Eight bytes of anything would pass for a header with no rows, but few with so small a width.
+    is_plausible = cols > 0 and (rows > 0 or (rows == 0 and cols < 1 << 16))
     for itemsize in 4, 8:
-        if rows >= 0 and cols > 0 and size == _HEADER.size + rows * cols * itemsize:
+        if is_plausible and size == _HEADER.size + rows * cols * itemsize:
             return array_record("raw", f"<f{itemsize}", _HEADER.size, (rows, cols))
     return None
 
 
 def sniff(head: bytes, size: int) -> bool:
-    # Eight bytes of anything would pass for a header with no rows, but few with so small a width.
-    return (layout := _headed(head, size)) is not None and (layout.rows > 0 or layout.cols < 1 << 16)
+    return _headed(head, size) is not None
 
 
 def _parse(head: bytes, size: int, raw: tuple[str, int] | None) -> Layout:
-    headed = _headed(head, size) if sniff(head, size) else None
+    headed = _headed(head, size)
     if raw is None:
         if headed is None:
             raise Damage(f"has no header that fits its size; for a headerless file pass {OPTION}")

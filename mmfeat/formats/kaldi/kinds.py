@@ -87,11 +87,15 @@ class Kinds:
                 f"reads as {found!r}, not as {self.given!r}; if it is not damaged, pass another {option('format')}"
             )
         else:
+            as_text = (
+                f" ({option('format', 'token')} reads lines as text)"
+                if "token" in readings and "token" in self.viable
+                else ""
+            )
             earlier = next(kind for kind in (*KINDS, "other") if kind in self.viable)
             raise Damage(
                 f"reads as {next(iter(readings))!r} where the records before it read as {earlier!r}; the "
-                f"file is damaged or truncated here, or needs {option('format')} "
-                f"({option('format', 'token')} reads lines as text)"
+                f"file is damaged or truncated here, or needs {option('format')}{as_text}"
             )
 
     def choose(self, readings: Readings) -> str:
