@@ -1,10 +1,10 @@
-"""The peers, at their best settings."""
+"""The readers of Kaldi's files, at their best settings."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
 
 import kaldi_native_io
 import kaldi_python_io
@@ -12,57 +12,71 @@ import kaldiio
 import numpy as np
 from omniio import kaldi as omniio
 
+NATIVE = "kaldi_native_io"
 KALDIIOS = {"kaldiio": kaldiio, "omniio": omniio}
+MATRIX, VECTOR, INTEGERS = "FloatMatrix", "FloatVector", "Int32Vector"
+OPEN_FILES = 512
+Records = Iterable[tuple[str, object]]
 
 
-def openers(kind: str = "FloatMatrix", descriptors: int = 64) -> dict[str, Callable[[str], Any]]:
-    """Functions from an scp's path to something that gives a record by key."""
+class Table(Protocol):
+    """Gives a record by key. That of kaldi_native_io is valid only until the next."""
+
+    def __getitem__(self, key: str, /) -> np.ndarray: ...
+
+
+def openers(kind: str = MATRIX) -> dict[str, Callable[[str], Table]]:
+    """Functions from an scp's path to its table."""
     native = getattr(kaldi_native_io, f"RandomAccess{kind}Reader")
-    found = {
-        name: functools.partial(peer.load_scp, max_cache_fd=descriptors) for name, peer in KALDIIOS.items()
+    return {
+        NATIVE: lambda scp: native(f"scp:{scp}"),
+        **{
+            name: functools.partial(peer.load_scp, max_cache_fd=OPEN_FILES) for name, peer in KALDIIOS.items()
+        },
+        "kaldi-python-io": kaldi_python_io.AlignScriptReader
+        if kind == INTEGERS
+        else kaldi_python_io.ScriptReader,
     }
-    script = kaldi_python_io.AlignScriptReader if kind == "Int32Vector" else kaldi_python_io.ScriptReader
-    return {"kaldi_native_io": lambda scp: native(f"scp:{scp}"), **found, "kaldi-python-io": script}
 
 
-def tables(scp: str, kind: str = "FloatMatrix", but: tuple[str, ...] = (), **options: Any) -> dict[str, Any]:
-    return {name: opener(scp) for name, opener in openers(kind, **options).items() if name not in but}
+def tables(scp: str, kind: str = MATRIX, but: Sequence[str] = ()) -> dict[str, Table]:
+    """These map nothing and keep no records, so one that stays open still makes first passes."""
+    return {name: opener(scp) for name, opener in openers(kind).items() if name not in but}
 
 
-def passes(kind: str = "FloatMatrix", but: tuple[str, ...] = ()) -> dict[str, Callable[[str], Any]]:
-    """Functions from an archive's path to an iterator over its keys and values."""
+def passes(kind: str = MATRIX, but: Sequence[str] = ()) -> dict[str, Callable[[str], Records]]:
+    """Functions from an archive's path to its keys and values."""
     native = getattr(kaldi_native_io, f"Sequential{kind}Reader")
-    reader = kaldi_python_io.AlignArchiveReader if kind == "Int32Vector" else kaldi_python_io.ArchiveReader
-    found = {name: peer.load_ark for name, peer in KALDIIOS.items()}
-    every = {"kaldi_native_io": lambda ark: native(f"ark:{ark}"), **found, "kaldi-python-io": reader}
+    every = {
+        NATIVE: lambda ark: native(f"ark:{ark}"),
+        **{name: peer.load_ark for name, peer in KALDIIOS.items()},
+        "kaldi-python-io": kaldi_python_io.AlignArchiveReader
+        if kind == INTEGERS
+        else kaldi_python_io.ArchiveReader,
+    }
     return {name: start for name, start in every.items() if name not in but}
 
 
-def each(tables: dict[str, Any], call: Callable[[Any, Any], Any]) -> dict[str, Callable[[Any], Any]]:
-    return {name: functools.partial(call, table) for name, table in tables.items()}
-
-
-def drain(items: Any) -> tuple[int, Any]:
+def drain(records: Records) -> tuple[int, object]:
     """Go through a pass, and give its length and its first value."""
     count, first = 0, None
-    for _, value in items:
+    for _, value in records:
         if not count:
             first = value if isinstance(value, tuple) else np.array(value)
         count += 1
     return count, first
 
 
-def padded(table: Any, keys: list[str]) -> np.ndarray:
-    # kaldi_native_io reuses its buffer, so what is kept must be copied.
-    reuses = type(table).__module__.startswith("kaldi_native_io")
-    values = [table[key].copy() if reuses else table[key] for key in keys]
-    out = np.zeros((len(keys), max(map(len, values)), values[0].shape[1]), np.float32)
-    for row, value in zip(out, values, strict=True):
-        row[: len(value)] = value
+def padded(table: Table, keys: Sequence[str], lengths: Mapping[str, int], cols: int = 80) -> np.ndarray:
+    """A batch with one copy of each record, as a peer can make it if it also has `utt2num_frames`."""
+    out = np.empty((len(keys), max(lengths[key] for key in keys), cols), np.float32)
+    for row, key in zip(out, keys, strict=True):
+        row[: lengths[key]] = table[key]
+        row[lengths[key] :] = 0
     return out
 
 
-def stacked(table: Any, keys: list[str], size: int = 192) -> np.ndarray:
+def stacked(table: Table, keys: Sequence[str], size: int = 192) -> np.ndarray:
     out = np.empty((len(keys), size), np.float32)
     for i, key in enumerate(keys):
         out[i] = table[key]

@@ -1,0 +1,202 @@
+"""Timing contenders in turn, once they are seen to agree."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from . import folders
+from .rows import US, Result
+
+Item = TypeVar("Item", bound=Hashable)
+Opener = Callable[[], Callable[[Item], object]]
+"""Opens a store anew, and gives the function that reads one item of it."""
+Agreement = Callable[..., bool]
+
+# A peer this much slower than the fastest one is not timed again.
+_HOPELESS = 1.5
+_ITEMS_COMPARED = 8
+_TRIAL_SECONDS = 0.03
+# A store's first reads also fault in its index. A round covers this share of the keys, so that they weigh about as
+# much as in an epoch.
+_LEAST_SHARE = 0.2
+_ENOUGH_KEYS = 200_000
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How long a row may take. A contender gets `rounds` rounds, or as many as start within `seconds`."""
+
+    rounds: int
+    seconds: float
+    seconds_a_round: float
+    smoke: bool = False
+
+
+THOROUGH = Effort(rounds=7, seconds=2.5, seconds_a_round=0.15)
+BRIEF = Effort(rounds=3, seconds=1.0, seconds_a_round=0.1)
+SMOKE = Effort(rounds=1, seconds=0, seconds_a_round=0.01, smoke=True)
+effort = THOROUGH
+
+
+def close(ours: object, theirs: object, tolerance: float = 1e-4) -> bool:
+    """Equal but for the low bits, in which the Python peers differ from Kaldi."""
+    if isinstance(ours, tuple | list) and isinstance(theirs, tuple | list):
+        return len(ours) == len(theirs) and all(
+            close(one, other, tolerance) for one, other in zip(ours, theirs, strict=True)
+        )
+    if isinstance(ours, str | bytes | int | None):
+        return bool(ours == theirs)
+    one, other = np.asarray(ours), np.asarray(theirs)
+    return one.shape == other.shape and np.allclose(one, other, 1e-4, tolerance)
+
+
+def require_agreement(agreed: bool, peer: str) -> None:
+    if not agreed:
+        raise ValueError(f"{peer} and mmfeat give different results")
+
+
+def seconds_of(job: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    job()
+    return time.perf_counter() - began
+
+
+@functools.cache
+def _ballast() -> np.ndarray:
+    return np.ones(128 << 20, np.uint8)
+
+
+def _settle() -> None:
+    """Leave the next contender none of the last one's garbage, and none of its data in the CPU's caches."""
+    gc.collect()
+    _ballast().max()
+
+
+def _contending(costs: Mapping[str, float], hopeless: float = _HOPELESS) -> list[str]:
+    best = min(cost for name, cost in costs.items() if name != US)
+    return [name for name, cost in costs.items() if name == US or cost <= hopeless * best]
+
+
+def in_turn(measures: Mapping[str, Callable[[], float]], unit: str = "s", note: str = "") -> Result:
+    """Take each contender's measure once a round, and keep ours and the best peer's."""
+    taken: dict[str, list[float]] = {name: [] for name in measures}
+    spent, running = dict.fromkeys(measures, 0.0), list(measures)
+    for _ in range(effort.rounds):
+        for name in running:
+            _settle()
+            began = time.perf_counter()
+            taken[name].append(measures[name]())
+            spent[name] += time.perf_counter() - began
+        best_rounds = {name: min(values) for name, values in taken.items()}
+        running = [name for name in _contending(best_rounds) if spent[name] < effort.seconds]
+    medians = {name: statistics.median(values) for name, values in taken.items() if name != US}
+    peer = min(medians, key=medians.__getitem__)
+    del medians[peer]
+    return Result(taken[US], taken[peer], peer, unit, note, others=medians)
+
+
+def _seconds_each(read: Callable[[Item], object], items: Sequence[Item]) -> float:
+    began = time.perf_counter()
+    for item in items:
+        read(item)
+    return (time.perf_counter() - began) / len(items)
+
+
+def _trial(read: Callable[[Item], object], items: Sequence[Item]) -> float:
+    """A rough cost of an item, to size the rounds and to tell which peers are far behind."""
+    count = 1
+    while (each := _seconds_each(read, items[-count:])) * count < _TRIAL_SECONDS and count < len(items):
+        count = min(4 * count, len(items))
+    # A second try, so that one hiccup cannot rule the fastest peer out.
+    return min(each, _seconds_each(read, items[:count]))
+
+
+def _rounds(opener: Opener[Item], items: Sequence[Item], cost: float, per: int) -> Callable[[], float]:
+    least = 1 if effort.smoke else math.ceil(min(_LEAST_SHARE * len(items), _ENOUGH_KEYS / per))
+    count, start = min(max(least, int(effort.seconds_a_round / cost)), len(items)), 0
+
+    def measure() -> float:
+        nonlocal start
+        if start + count > len(items):
+            start = 0
+        chosen, start = items[start : start + count], start + count
+        return _seconds_each(opener(), chosen) / per
+
+    return measure
+
+
+def first_pass(
+    ours: Opener[Item],
+    peers: Mapping[str, Opener[Item]],
+    items: Sequence[Item],
+    *,
+    per: int = 1,
+    agree: Agreement = close,
+) -> Result:
+    """Seconds a record, where an item is `per` records and no two items share one.
+
+    Every round opens the store anew, before the clock starts, and reads no item twice.
+    """
+    if len(set(items)) != len(items):
+        raise ValueError("a first pass may not read an item twice")
+    read = ours()
+    expected = {item: read(item) for item in items[:_ITEMS_COMPARED]}
+    costs = {US: _trial(read, items)}
+    for name, opener in peers.items():
+        read = opener()
+        require_agreement(all(agree(value, read(item)) for item, value in expected.items()), name)
+        costs[name] = _trial(read, items)
+    # LMDB refuses to open a file that the process still has open.
+    del read, expected
+    openers = {US: ours, **peers}
+    return in_turn({name: _rounds(openers[name], items, costs[name], per) for name in _contending(costs, 2)})
+
+
+def later_pass(
+    ours: Opener[Item], peers: Mapping[str, Opener[Item]], items: Sequence[Item], *, per: int = 1
+) -> Result:
+    """The same for stores that stay open, and have been read through once."""
+
+    def kept(opener: Opener[Item]) -> Opener[Item]:
+        read = opener()
+        _seconds_each(read, items)
+        return lambda: read
+
+    return first_pass(kept(ours), {name: kept(opener) for name, opener in peers.items()}, items, per=per)
+
+
+def whole_job(
+    ours: Callable[[], object],
+    peers: Mapping[str, Callable[[], object]],
+    *,
+    per: int = 1,
+    agree: Agreement = close,
+    reset: Callable[[], object] = lambda: None,
+) -> Result:
+    """Seconds for each of the `per` records of a job that opens its own files. `reset` comes before each run."""
+
+    def measure(job: Callable[[], object]) -> float:
+        # Replacing a file costs more than writing a new one, and its dirty pages would slow the next sync.
+        folders.clear_outputs()
+        reset()
+        return seconds_of(job) / per
+
+    reset()
+    expected, costs = ours(), {}
+    for name, peer in peers.items():
+        reset()
+        began = time.perf_counter()
+        theirs = peer()
+        costs[name] = time.perf_counter() - began
+        require_agreement(agree(expected, theirs), name)
+    jobs = {US: ours} | {name: peers[name] for name in _contending(costs, 2)}
+    return in_turn({name: functools.partial(measure, job) for name, job in jobs.items()})
