@@ -101,7 +101,7 @@ class Locator:
                 held, name, offset, row
             )
         source = source if held is None or keep else held
-        stored_key = name if key_distance and self._has_stored_keys else b""
+        stored_key = name if key_distance == len(name) + 1 and self._has_stored_keys else b""
         record = _new(
             Record,
             (

@@ -81,7 +81,7 @@ def open(
     *,
     format: str | None = None,
     raw: tuple[Any, int] | None = None,
-    column: Literal["inputs", "labels"] | None = None,
+    column: str | None = None,
     keys: Literal["record", "stem", "path"] = "record",
     root: Path | None = None,
     renamed: bool = False,
@@ -103,7 +103,8 @@ def open(
     raw
         The dtype and width of headerless files, such as ``("float32", 187)``.
     column
-        Which column of a ``.lst`` list to open. The default is ``inputs``.
+        Which members of tar or zip files to open, such as ``fbank.npy``; by default, the one column of arrays.
+        For a ``.lst`` list, ``inputs`` (the default) or ``labels``.
     keys
         Key records by their file's stem, or by its path in the folder, instead of by their own names.
     root

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,13 +11,11 @@ import numpy as np
 from .errors import UsageError, option
 from .formats import FORMATS, LISTS
 from .formats.kaldi.kinds import KINDS
-from .formats.lists import COLUMNS
 
 Path: TypeAlias = "str | os.PathLike[str]"
 
 _CHOICES = {
     "format": (None, *FORMATS, *LISTS, *KINDS),
-    "column": (None, *COLUMNS),
     "keys": ("record", "stem", "path"),
     "duplicates": ("error", "first", "last"),
     "io": ("auto", "mmap", "pread"),
@@ -70,6 +69,10 @@ def make_options(**given: Any) -> Options:
             raise UsageError(
                 f"{option(name, given[name])} is unknown; choose from {', '.join(filter(None, choices))}"
             )
+    if (column := given.get("column")) is not None and not (
+        isinstance(column, str) and re.fullmatch(r"[^./\0][^/\0]{0,99}", column)
+    ):
+        raise UsageError(f"{option('column', column)} is no column; give one such as 'fbank.npy' or 'labels'")
     if given.get("raw") is not None:
         given["raw"] = checked_raw(given["raw"])
     if given.get("allow_pipes") is None:

@@ -133,7 +133,8 @@ def _from_pipe(
     if known is None:
         head = source.peek(0, 14)
         formats.refuse_by_name(name, head)
-        known = formats.by_content(head, -1) or formats.by_suffix(name)
+        arrived = bytes(source.ahead(0, 0)[0][: formats.HEAD])  # A live pipe must not be waited on for more.
+        known = formats.by_content(arrived, -1) or formats.by_suffix(name)
         if known is None and not options.kind and lists.sniff_scp(source.ahead(0, 0)[0], name):
             known = "scp"
     # A wave is read from the pipe itself, since only there is an odd size in its header a placeholder.

@@ -52,7 +52,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         metavar="[COLUMN=]DTYPE,WIDTH",
         help="for headerless files",
     )
-    add("--column", choices=("inputs", "labels"), help="which column of a .lst list")
+    add("--column", help="which members of a tar or zip file (fbank.npy), or inputs or labels of a .lst list")
     add("--key-by", choices=("record", "stem", "path"), default="record", help="key records by their file")
     add("--root", metavar="DIR", help="where an scp's archives have moved to")
     add("--renamed", action="store_true", help="the scp's keys are unrelated to its archives'")

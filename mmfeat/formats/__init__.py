@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from ..errors import FormatError
 from ..storage.source import Source
-from . import audio, fec, filetensor, htk, lists, npy, npz, raw
+from . import audio, fec, filetensor, htk, lilcom, lists, members, npy, npz, raw, tar
+from . import zip as zip_files
 from .codec import Encoded
 from .foreign import refuse_by_name as refuse_by_name
 from .foreign import refuse_other_text
@@ -23,6 +24,7 @@ from .listing import MAX_KEY, Hints, Listing
 
 HEAD = MAX_KEY + 512
 """How much of a file `recognise` looks at."""
+_MEMBER_HEAD = 512
 
 
 class Writing(NamedTuple):
@@ -47,13 +49,33 @@ class Format(NamedTuple):
     writing: Writing | None = None
 
 
-# Magic numbers come before formats known only by their size.
+def _scan_of_member(
+    member: Source, name: str, hints: Hints
+) -> Callable[[Source, Hints, Listing], None] | None:
+    found, named = by_content(member.peek(0, _MEMBER_HEAD), member.size), by_suffix(name)
+    if hints.raw is not None and found != named:
+        found = "raw"
+    found = found or named or ("raw" if hints.raw else None)
+    return None if found is None or found in CONTAINERS else FORMATS[found].scan
+
+
+def _container(scan: Callable[..., None]) -> Callable[[Source, Hints, Listing], None]:
+    def scan_members(source: Source, hints: Hints, listing: Listing) -> None:
+        scan(_OF_MEMBERS, source, hints, listing)
+
+    return scan_members
+
+
+# A tar file starts with a name, which may look like anything. Magic numbers come before formats known only by
+# their size, except for lilcom's, which is too short to go by.
 FORMATS = {
+    "tar": Format(tar.sniff, _container(tar.scan), (".tar", ".tgz")),
     "filetensor": Format(
         filetensor.sniff, filetensor.scan, (".ft", ".lushbin"), Writing(filetensor.encode, suffix=".ft")
     ),
     "npy": Format(npy.sniff, npy.scan, (".npy",), Writing(npy.encode, suffix=".npy")),
-    "npz": Format(npz.sniff, npz.scan, (".npz",), Writing(npy.encode)),
+    "npz": Format(npz.sniff, _container(zip_files.scan), (".npz",), Writing(npy.encode)),
+    "zip": Format(zip_files.sniff, _container(zip_files.scan), (".zip",)),
     "audio": Format(audio.sniff, audio.scan, (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff")),
     "ark": Format(
         archive.sniff_binary,
@@ -64,7 +86,13 @@ FORMATS = {
     "fec": Format(fec.sniff, fec.scan, (".fec",), Writing(fec.encode, ("rates",), ".fec")),
     "htk": Format(htk.sniff, htk.scan, (".htk", ".mfc", ".mfcc", ".plp", ".fbk", ".fea")),
     "raw": Format(raw.sniff, raw.scan, (), Writing(raw.encode, suffix=".raw")),
+    "lilcom": Format(lilcom.sniff, lilcom.scan, (".llc", ".lca")),
 }
+CONTAINERS = ("tar", "npz", "zip")
+_OF_MEMBERS = members.Formats(
+    tuple(suffix.encode() for name in FORMATS if name not in CONTAINERS for suffix in FORMATS[name].suffixes),
+    _scan_of_member,
+)
 WRITABLE = {name: entry.writing for name, entry in FORMATS.items() if entry.writing}
 LISTS = ("scp", "lst")
 

@@ -43,7 +43,12 @@ def shape_of(data: bytes) -> tuple[int, ...] | None:
 
 
 def decode_into(
-    out: np.ndarray, data: np.ndarray, sizes: Sequence[int], shape: tuple[int, ...], chunk_rows: int, start: int
+    out: np.ndarray,
+    data: np.ndarray,
+    sizes: Sequence[int],
+    shape: tuple[int, ...],
+    chunk_rows: int,
+    start: int,
 ) -> None:
     """Fill a C-order array with the rows from `start`, which lies in the first of the streams in `data`."""
     if not out.size:
@@ -99,7 +104,9 @@ def sniff(head: bytes, size: int) -> bool:
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:
     if source.path.lower().endswith(".lca"):
-        raise FormatError(f"{source.path}: a chunky lilcom file has no keys; open its Lhotse manifest instead")
+        raise FormatError(
+            f"{source.path}: a chunky lilcom file has no keys; open its Lhotse manifest instead"
+        )
 
     def describe() -> Layout:
         if (shape := shape_of(source.peek(0, MAX_HEADER))) is None:

@@ -57,6 +57,7 @@ class Hints(NamedTuple):
     """Whether the caller named the format, which is then read as leniently as Kaldi reads it."""
     kind_is_inferred: bool = False
     """Whether `kind` comes from the store's other files."""
+    column: str | None = None
 
 
 class _Pending(NamedTuple):
@@ -76,6 +77,10 @@ class Listing:
     def __init__(self, progress: Callable[[int], None] | None = None) -> None:
         self.uses_stem = False
         self.progress = progress
+        self.passed_over: list[bytes] | None = None
+        """If the file's members have columns, the names of the first few that were not wanted."""
+        self.refusal: str | None = None
+        """Why one of those could not have been read."""
         self.clear()
 
     def clear(self) -> None:
@@ -95,6 +100,10 @@ class Listing:
     def first(self) -> tuple[int, Layout]:
         """The offset and the layout of a record that was the only one added."""
         return self._pending[0].offset, self._pending[0].layout
+
+    def keys(self) -> list[bytes]:
+        flushed = [key for _, keys, _ in self._chunks for key in keys.split(b"\0")[:-1]]
+        return flushed + [pending.key for pending in self._pending]
 
     def add(
         self, key: bytes, offset: int, layout: Layout, header_crc: int, key_distance: int = 0, file: int = 0

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import FormatError, UsageError
+from ..errors import FormatError, UsageError, option
 from ..storage.source import Source
 from .listing import BOM, KEY, MAX_KEY, ROW, Listing
 from .strings import Strings, windows
@@ -166,6 +166,10 @@ def _split_offsets(lines: _Lines, starts: np.ndarray, stops: np.ndarray) -> tupl
 
 def parse(source: Source, column: str | None) -> Located:
     """Read an scp, or with `column` that column of a .lst list."""
+    if column and column not in COLUMNS:
+        raise UsageError(
+            f"{source.path}: {option('column', column)} is unknown; choose from {', '.join(COLUMNS)}"
+        )
     listing = Listing()
     numbers: dict[bytes, int] = {}
     ranged: dict[int, np.ndarray] = {}

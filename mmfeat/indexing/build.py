@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .. import parallel
+from .. import formats, parallel
 from ..formats.kaldi.settling import settle_kinds
 from ..options import Options
 from ..storage.buffered import Buffered
@@ -36,6 +36,9 @@ def _scan_from_sidecar(path: str, declared: str | None, options: Options) -> Sca
             return None
         table = Catalog(one_file(path, None if declared == IN_FOLDER else declared), options).find().table
         if table is None or table.header.damage or table.header.duplicates or not table.header.formats:
+            return None
+        # Which column members have depends on all of a store's files.
+        if table.header.formats[0] in formats.CONTAINERS and formats.by_suffix(path) != "npz":
             return None
         table.check_all()
         file = read_file(table.sidecar, 0)
@@ -86,4 +89,4 @@ def build(
 
 def save_scans(inputs: Inputs, options: Options, scans: Iterable[Scan]) -> Table:
     """For a writer, which knows what a scan would find."""
-    return Catalog(inputs, options).save(*merge(inputs, scans, options))
+    return Catalog(inputs, options).save(*merge(inputs, list(scans), options))

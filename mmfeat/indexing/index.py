@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import CommandError, FormatError, StaleIndexError, UsageError, option, warn
+from ..formats import CONTAINERS
 from ..formats.codec import Codec
 from ..options import Options
 from ..storage.version import Version, changed
@@ -80,8 +81,10 @@ class Index:
         if header.command and not self.options.allow_pipes:
             file, line = header.command
             raise forbidden_command(f"{inputs.path(file)}: line {line}")
-        if self.options.column and "lst" not in header.formats:
-            raise UsageError(f"{inputs.anchor}: {option('column')} is for .lst lists, and this is none")
+        if self.options.column and not {"lst", *CONTAINERS} & {*header.formats} and not header.damage:
+            raise UsageError(
+                f"{inputs.anchor}: {option('column')} is for .lst lists, tar files and zip files"
+            )
 
     def report(self) -> None:
         """Raise or warn about what the scan noted, as if it had just been made."""

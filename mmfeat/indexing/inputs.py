@@ -138,7 +138,7 @@ def find_inputs(texts: tuple[str, ...], options: Options) -> Inputs:
     paths, declared = map(list, zip(*(file for group in groups for file in group), strict=True))
     if len(paths) == 1 and declared[0] != IN_FOLDER:
         inputs = one_file(paths[0], declared[0])
-        column = f".{options.column}" if options.column else ""
+        column = f".{options.column.replace('*', 'names')}" if options.column else ""
         return inputs._replace(sidecar=paths[0] + column + SUFFIX)
     is_folder = len(places) == 1 and os.path.isdir(places[0])
     anchor = places[0] if is_folder else os.path.dirname(os.path.commonprefix(paths))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from .. import formats
 from ..errors import DuplicateKeyError, FormatError, option
-from ..formats import lists
+from ..formats import lists, members
 from ..formats.listing import Listing, decode_key, encode_key, place_keys
 from ..options import Options
 from .files import File, Role, pack_files
@@ -21,14 +21,16 @@ from .sidecar import Sections
 from .table import hash_slots
 
 
-def _renamer(name: str, path: str, scan: Scan, keys: str) -> Callable[[bytes], bytes] | None:
+def _renamer(name: str, path: str, scan: Scan, keys: str, ending: bytes) -> Callable[[bytes], bytes] | None:
+    """`ending` is the column that members still have in their keys."""
+    ending = b"" if scan.listing.passed_over is None else ending
     if keys == "record" or scan.role != Role.DATA:
-        return None
+        return (lambda key: key.removesuffix(ending)) if ending else None
     stem = encode_key(formats.split_name(path)[0])
     folder = encode_key(os.path.join(os.path.dirname(name), "")) if keys == "path" else b""
     if scan.listing.uses_stem:
         return lambda key: folder + key
-    return lambda key: folder + stem + (b"/" + key if scan.listing.count > 1 else b"")
+    return lambda key: folder + stem + (b"/" + key.removesuffix(ending) if scan.listing.count > 1 else b"")
 
 
 def _repeats(rows: np.ndarray, keys: bytes, suspects: np.ndarray) -> list[list[int]]:
@@ -81,7 +83,7 @@ def _keep_rows(rows: np.ndarray, keys: bytes, keep: np.ndarray) -> tuple[np.ndar
     return kept, np.frombuffer(keys, np.uint8)[np.repeat(keep, rows["key_nbytes"] + 1)].tobytes()
 
 
-def merge(inputs: Inputs, scans: Iterable[Scan], options: Options) -> tuple[Header, Sections]:
+def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Header, Sections]:
     """The header and the sections of the sidecar for these scans."""
     listing, files, ranged = Listing(), [], {}
     targets: list[File] = []
@@ -89,6 +91,13 @@ def merge(inputs: Inputs, scans: Iterable[Scan], options: Options) -> tuple[Head
     format_names: dict[str, None] = {}
     command = duplicates = stem = None
     skipped: dict[int, str] = {}
+    # What salvage leaves of a damaged file may well lack the column.
+    containers = [
+        scan.listing
+        for scan in scans
+        if scan.listing.passed_over is not None and (scan.listing.count or not scan.problem)
+    ]
+    ending = members.settle_column(inputs.anchor, containers, options.column)
     for number, scan in enumerate(scans):
         name, path = inputs.names[number], inputs.path(number)
         files.append(File(name, scan.role, scan.version, gzip=scan.gzip))
@@ -102,7 +111,7 @@ def merge(inputs: Inputs, scans: Iterable[Scan], options: Options) -> tuple[Head
         if not name and (scan.listing.uses_stem or options.keys != "record"):
             stem = formats.split_name(path)[0]
         if (located := scan.located) is None:
-            listing.absorb(scan.listing, number, _renamer(name, path, scan, options.keys))
+            listing.absorb(scan.listing, number, _renamer(name, path, scan, options.keys, ending))
             continue
         if located.ranges is not None:
             ranged[listing.count] = located.ranges

@@ -56,7 +56,8 @@ def open_content(
 
 def hints_for(path: str, options: Options) -> Hints:
     kind = options.kind or (None if options.format else kind_by_name(os.path.basename(path)))
-    return Hints(formats.split_name(path)[0], kind, options.raw, options.salvage, bool(options.format))
+    stem = formats.split_name(path)[0]
+    return Hints(stem, kind, options.raw, options.salvage, bool(options.format), column=options.column)
 
 
 def _format_of(source: Source, declared: str | None, hints: Hints, options: Options) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import UsageError
+from ..formats import CONTAINERS
 from ..formats.lists import location_of
 from ..indexing.files import Role
 from ..opening import open_with
@@ -45,6 +46,7 @@ def index(source: Any, *, scp: Path | None = None, executor: Executor | None = N
 
 def _scp_lines(store: Store) -> Iterator[bytes]:
     index, table = store.index, store.index.whole()
+    has_members = bool({*CONTAINERS} & {*table.header.formats})
     records_in = np.bincount(table.rows["file"])
 
     @functools.lru_cache(1)
@@ -63,7 +65,7 @@ def _scp_lines(store: Store) -> Iterator[bytes]:
         entries = table.entries(rows)
         columns = (entries[name].tolist() for name in ("file", "offset", "key_distance"))
         for key, file, offset, lead in zip(table.packed_keys(rows).split(b"\0"), *columns, strict=False):
-            if lead:
+            if lead and (lead == len(key) + 1 or not has_members):
                 yield b"%s %s:%d\n" % (key, location(file, True), offset)
             elif key.split() == [key]:
                 yield b"%s %s\n" % (key, location(file, False))

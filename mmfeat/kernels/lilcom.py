@@ -113,7 +113,9 @@ def _decode_values(data: Any, reader: Any, header: Any, out: Any) -> int:
                 neighbours += 1
             distance *= size
         stop, predicted = min(first + line, len(out)), np.float32(0)
-        if neighbours == 1:  # Nearly every row of a matrix. Its loop must keep all that it needs in registers.
+        if (
+            neighbours == 1
+        ):  # Nearly every row of a matrix. Its loop must keep all that it needs in registers.
             distance, above = distances[0], weights[0]
             for at in range(first, stop):
                 code, reader = _next(data, reader)

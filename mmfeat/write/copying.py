@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import UsageError, marked
 from ..formats.codec import Codec, Encoded, Layout
 from ..formats.kaldi import matrix, records
+from ..formats.listing import encode_key
 from ..formats.strings import Strings
 from ..outputs import read_array
 from ..record import Readable, Record
@@ -28,7 +29,8 @@ def keeps_encoding(record: Record, compress: int | None, text: bool) -> bool:
     if codec.is_text:
         return text or codec.kind not in ("matrix", "vector", "ints")
     # A wave in a file of its own may be of unknown length, and Kaldi misreads its own empty CM.
-    if text or (codec.is_audio and not record.offset) or (codec.kind == "matrix" and not record.cols):
+    is_whole_file = not record.offset or record.key_distance > len(encode_key(record.key)) + 1
+    if text or (codec.is_audio and is_whole_file) or (codec.kind == "matrix" and not record.cols):
         return False
     if compress is None or codec.kind != "matrix":
         return True

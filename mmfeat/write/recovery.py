@@ -10,6 +10,7 @@ from .. import formats
 from ..errors import FormatError, TruncatedError, marked
 from ..formats import npz
 from ..formats.listing import Hints, Listing
+from ..formats.zip import local_members
 from ..storage.buffered import Buffered
 from ..storage.local import open_local
 from ..storage.source import Source
@@ -61,7 +62,7 @@ def recover(partial: PartialFile, format: str) -> Recovered:
         if damage:
             raise FormatError(f"{partial.final}: cannot resume, as it is damaged: {marked(damage)}")
         # The new directory of an npz is made from its members' own headers.
-        if found.uses_stem or (format == "npz" and sum(1 for _ in npz.local_members(source)) != count):
+        if found.uses_stem or (format == "npz" and sum(1 for _ in local_members(source)) != count):
             raise FormatError(
                 f"{partial.final}: records cannot be added to it; convert it to a new file first"
             )

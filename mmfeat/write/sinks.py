@@ -106,10 +106,11 @@ class AppendingSink(Sink):
             offset = appender.append_record(key, layout, pieces)
         else:
             if format == "npz":
-                layout, pieces = npz.frame(decode_key(key), layout, list(pieces))
+                front, layout = npz.frame(key, layout, pieces)  # type: ignore[arg-type]
+                offset += len(front)
             elif format != "filetensor" and self.keys:
                 raise UsageError(f"a {format} file holds one record; for a file a key, end the path with '/'")
-            appender.append(pieces, layout.nbytes)
+            appender.append([front, *pieces], len(front) + layout.nbytes)
         if (ledger := self.ledger) is not None:
             header_crc = zlib.crc32(pieces[0][: layout.codec.head], zlib.crc32(front))  # type: ignore[arg-type]
             ledger.listing.add(key, offset, layout, header_crc, len(front))
