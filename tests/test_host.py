@@ -1,0 +1,110 @@
+"""mmfeat springs no surprise on the process that uses it."""
+
+import os
+import shutil
+import struct
+from pathlib import Path
+
+import builders as b
+from builders import python, reals, write_ark
+
+import mmfeat
+
+
+def test_importing_leaves_the_allocator_alone():
+    python("""
+        arrays = [np.ones(1 << 18) for _ in range(200)]
+        del arrays[:-1]
+        assert int(open("/proc/self/statm").read().split()[1]) * 4096 < 150e6
+    """)
+
+
+# The hook runs once, in the middle of importing numba.
+WHILE_LOADING = """
+        import signal, threading
+        store, seen = mmfeat.open(sys.argv[1], index_dir="."), []
+        def on_import(event, args):
+            if event == "import" and args[0] == "numba.core.types" and not seen:
+                seen.append(True)
+                disturb()
+        sys.addaudithook(on_import)
+"""
+
+
+def test_ctrl_c_while_kernels_load_breaks_nothing():
+    code = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        disturb = lambda: signal.raise_signal(signal.SIGINT)
+        try:
+            store["utt_001"]
+        except KeyboardInterrupt:
+            print(store["utt_001"].shape)
+    """
+    assert python(WHILE_LOADING + code, b.DATA / "sample.ark").stdout == "(48, 13)\n"
+
+
+def test_a_fork_while_kernels_load_hangs_nothing():
+    code = """
+        loading = threading.Event()
+        disturb = loading.set
+        threading.Thread(target=store.read, args=["utt_001"]).start()
+        loading.wait()
+        if not (child := os.fork()):
+            signal.alarm(200)
+            os._exit(store["utt_003"].shape != (28, 13))
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    python(WHILE_LOADING + code, b.DATA / "sample.ark")
+
+
+def test_a_thread_may_outlive_the_main_one():
+    write_ark("a.ark", {f"u{i}": reals(600, 80) for i in range(32)})
+    code = """
+        import threading
+        store, main = mmfeat.open("a.ark"), threading.current_thread()
+        mmfeat.set_threads(2)
+        threading.Thread(target=lambda: (main.join(), print(len(store.batch(list(store))[0])))).start()
+    """
+    assert python(code).stdout == "32\n"
+
+
+def test_descriptors_stay_within_a_quarter_of_the_limit():
+    for i in range(300):
+        write_ark(f"{i}.ark", {f"u{i}": reals(2, 2)})
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        before, stores = len(os.listdir("/proc/self/fd")), [mmfeat.open("*.ark") for _ in range(3)]
+        kept = [(store.batch(list(store)), [store.lazy(key) for key in store]) for store in stores]
+        print(len(os.listdir("/proc/self/fd")) - before)
+    """
+    assert 0 < int(python(code).stdout) <= 50
+
+
+def test_a_limit_on_address_space_turns_views_into_copies():
+    for job in range(12):
+        with open(f"{job:02}.ark", "wb") as file:
+            file.write(b"a%02d " % job + b.kaldi_record(reals(2, 2)))
+            file.write(b"b%02d \0BFM " % job + struct.pack("<bibi", 4, 1 << 20, 4, 128))
+            file.truncate(file.tell() + (512 << 20))
+    code = """
+        import builders, resource
+        resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
+        store = mmfeat.open("*.ark")
+        values = [store[f"a{job:02}"] for job in range(12)]
+        assert all(builders.same(value, builders.reals(2, 2)) and not value.flags.writeable for value in values)
+        assert {type(value) for value in values} == {np.memmap, np.ndarray}
+        np.ones(1 << 27, np.uint8)
+    """
+    python(code)
+
+
+def test_the_kernels_cache_notices_a_change_to_the_vectors(tmp_path):
+    shutil.copytree(Path(mmfeat.__file__).parent, "site/mmfeat", ignore=shutil.ignore_patterns("__pycache__"))
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    environment.pop("NUMBA_CACHE_DIR", None)
+    code = "print(sum(mmfeat.kernels.load('reading').copy_ranges.stats.cache_hits.values()))"
+    assert [python(code, env=environment).stdout for _ in range(2)] == ["0\n", "1\n"]
+    with open("site/mmfeat/kernels/vectors.py", "a") as file:
+        file.write("# changed\n")
+    assert python(code, env=environment).stdout == "0\n"
