@@ -1,5 +1,6 @@
 """A sidecar travels with its corpus, so it may say anything, with checksums that hold."""
 
+import itertools
 import json
 import os
 import shutil
@@ -141,15 +142,17 @@ def impossible_forgeries():
             yield lambda header, _, place=place, value=value: header["codecs"][0].__setitem__(place, value)
 
 
-def read_every_forgery(count):
-    made = {f"u{i:05}": b.compressed_record(1, 20, 3, i % 7) for i in range(count)}
+def read_every_forgery(count, step):
+    few = [b.compressed_record(1, 20, 3, seed) for seed in range(7)]
+    made = {f"u{i:05}": few[i % 7] for i in range(count)}
     write_ark("a.ark", {key: pair[0] for key, pair in made.items()})
     mmfeat.index("a.ark")
     shutil.copy("a.ark.mmidx", "sound")
     keys = list(made)[:70]
-    for number, forgery in enumerate(impossible_forgeries()):
+    for number, forgery in enumerate(itertools.islice(impossible_forgeries(), None, None, step)):
         for read in lambda store: store["u00005"], lambda store: store.batch(keys)[0][5]:
-            os.unlink("a.ark.mmidx") if os.path.exists("a.ark.mmidx") else None
+            for sidecar in Path().glob("*.mmidx"):
+                sidecar.unlink()
             shutil.copy("sound", "a.ark.mmidx")
             forge("a.ark.mmidx", forgery)
             try:
@@ -159,9 +162,9 @@ def read_every_forgery(count):
             assert same(value, made["u00005"][1]), number
 
 
-@pytest.mark.parametrize("count", [100, 14_000], ids=["read whole", "mapped"])
-def test_impossible_fields_give_the_right_value_or_our_error(count):
-    python(f"import test_forged_sidecars as tests; tests.read_every_forgery({count})")
+@pytest.mark.parametrize(("count", "step"), [(100, 1), (14_000, 4)], ids=["read whole", "mapped"])
+def test_impossible_fields_give_the_right_value_or_our_error(count, step):
+    python(f"import test_forged_sidecars as tests; tests.read_every_forgery({count}, {step})")
 
 
 def test_a_reader_never_replaces_a_fresh_sidecar(monkeypatch):

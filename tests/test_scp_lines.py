@@ -14,7 +14,7 @@ import mmfeat
 import mmfeat.kaldiio as kaldiio
 from mmfeat.indexing import scp
 
-KEYS = [f"{i}0-utt" for i in range(1, 25)]
+KEYS = [f"{i}0-utt" for i in range(30, 54)]
 UNLIKE = {key: reals(40 + 3 * i, 2) for i, key in enumerate(KEYS)}
 ALIKE = {key: reals(40, 2, seed=i) for i, key in enumerate(KEYS)}
 
@@ -71,7 +71,7 @@ def test_a_suffix_over_an_archive_that_holds_both():
     assert_served(make(both, "{key}-reverb"))
     set_order(archive_is_newer=True)
     with pytest.raises(mmfeat.StaleIndexError, match="renamed=True"):
-        mmfeat.open("a.scp")["10-utt-reverb"]
+        mmfeat.open("a.scp")["300-utt-reverb"]
 
 
 @pytest.mark.parametrize(
@@ -93,11 +93,12 @@ def test_unrelated_keys_over_records_of_one_size_need_the_option(suffix, newer):
 @given(
     st.sampled_from(["{key}", *AFFIXES]),
     st.sampled_from(["", "[0:9]"]),
-    st.sampled_from([UNLIKE, ALIKE]),
+    st.booleans(),
     st.permutations(KEYS),
     st.booleans(),
 )
-def test_a_reordered_archive_never_gives_another_record(rename, suffix, values, order, newer):
+def test_a_reordered_archive_never_gives_another_record(rename, suffix, alike, order, newer):
+    values = ALIKE if alike else UNLIKE
     for sidecar in Path().glob("*.mmidx"):
         sidecar.unlink()
     expected = make(values, rename, suffix)
@@ -115,16 +116,20 @@ def test_a_reordered_archive_never_gives_another_record(rename, suffix, values, 
 def test_one_offset_that_starts_no_record_discredits_a_renaming():
     make(UNLIKE, "anonymous{i}")
     Path("a.scp").write_text(Path("a.scp").read_text() + "extra a.ark:77\n")
-    with pytest.raises(mmfeat.StaleIndexError, match="'anonymous0' should be at byte 7"):
+    with pytest.raises(mmfeat.StaleIndexError, match="'anonymous0' should be at byte 8"):
         mmfeat.open("a.scp")["anonymous0"]
 
 
-def test_verify_scans_an_archive_that_a_read_would_believe(monkeypatch):
+@pytest.mark.parametrize(("stored", "key"), [("11", "1"), ("xa", "a")])
+def test_a_key_that_ends_the_stored_one_in_a_large_old_archive(monkeypatch, stored, key):
     monkeypatch.setattr(scp, "SMALL_ARCHIVE", 0)
-    write_ark("a.ark", {"11": reals(2, 2)})
-    Path("a.scp").write_text("1 a.ark:3\n")
+    write_ark("a.ark", {stored: reals(2, 2)})
+    Path("a.scp").write_text(f"{key} a.ark:3\n")
     set_order(archive_is_newer=False)
-    assert [problem.key for problem in mmfeat.verify("a.scp")] == ["1"]
+    assert [problem.key for problem in mmfeat.verify("a.scp")] == [key]
+    if key.isdigit():
+        with pytest.raises(mmfeat.StaleIndexError):
+            mmfeat.open("a.scp")[key]
 
 
 def test_a_stale_line_among_many_embeddings():

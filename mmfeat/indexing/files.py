@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,8 +25,11 @@ class Role(enum.IntEnum):
 
 
 _LOCATING = ("name_start", "name_nbytes", "inflated_size", "gzip_start", "gzip_nbytes")
-FILE = np.dtype([(name, "<i8") for name in (*Version._fields, "role", "parent", *_LOCATING)])
+_FIELDS = (*Version._fields, "role", "parent", *_LOCATING)
+FILE = np.dtype([(name, "<i8") for name in _FIELDS])
 VERSION_FIELDS = list(Version._fields)
+
+Number = TypeVar("Number", int, np.ndarray)
 
 
 class File(NamedTuple):
@@ -51,15 +55,40 @@ def pack_files(files: list[File]) -> Sections:
     return {"files": np.array(rows, FILE), "names": names, "gzip": checkpoints}
 
 
+def _are_possible(file: Mapping[str, Number], is_input: Number, sidecar: Sidecar) -> Number:
+    """For the fields of one file, and for arrays of them alike."""
+
+    def lies_in(section: str, start: Number, nbytes: Number) -> Number:
+        return (start >= 0) & (nbytes >= 0) & (start <= sidecar.size(section) - nbytes)
+
+    role, parent = file["role"], file["parent"]
+    return (
+        ((role >= 0) & (role <= Role.COMMAND) & ((role < Role.TARGET) == is_input))
+        & ((parent >= 0) & (parent < sidecar.header.inputs))
+        & lies_in("names", file["name_start"], file["name_nbytes"])
+        & lies_in("gzip", file["gzip_start"], file["gzip_nbytes"])
+    )
+
+
+def check_files(sidecar: Sidecar) -> None:
+    files = sidecar.array("files", FILE)
+    is_input = np.arange(len(files)) < sidecar.header.inputs
+    if not _are_possible({name: files[name] for name in _FIELDS}, is_input, sidecar).all():
+        raise DamagedSidecar("describes a file impossibly")
+
+
 def read_file(sidecar: Sidecar, number: int) -> File:
     """Raises `DamagedSidecar` unless the bytes that it uses are sound."""
     row = np.frombuffer(sidecar.read("files", number * FILE.itemsize, FILE.itemsize), FILE).item()
-    *version, role, parent, name_start, name_nbytes, inflated_size, gzip_start, gzip_nbytes = row
-    inputs, name = sidecar.header.inputs, sidecar.read("names", name_start, name_nbytes)
-    roles = (Role.DATA, Role.LIST, Role.SKIPPED) if number < inputs else (Role.TARGET, Role.COMMAND)
-    if role not in roles or not 0 <= parent < inputs or b"\0" in name:
-        raise DamagedSidecar(f"describes file {number} impossibly")
+    file = dict(zip(_FIELDS, row, strict=True))
+    if not _are_possible(file, number < sidecar.header.inputs, sidecar):
+        raise DamagedSidecar("describes a file impossibly")
+    name = sidecar.read("names", file["name_start"], file["name_nbytes"]).partition(b"\0")[0]
     gzip = None
-    if inflated_size >= 0:
-        gzip = Checkpoints(inflated_size, sidecar.read("gzip", gzip_start, gzip_nbytes))
-    return File(decode_key(name), Role(role), Version(*version), parent, gzip)
+    if file["inflated_size"] >= 0:
+        gzip = Checkpoints(
+            file["inflated_size"], sidecar.read("gzip", file["gzip_start"], file["gzip_nbytes"])
+        )
+    return File(
+        decode_key(name), Role(file["role"]), Version(*row[: len(VERSION_FIELDS)]), file["parent"], gzip
+    )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from .table import Table
 
 _SEPARATOR = re.compile(rb"[-_.:/#]")
-_MAX_WORDS = 12
+_SHORT_KEY = 3
 
 
 class Line(NamedTuple):
@@ -28,28 +28,30 @@ class Line(NamedTuple):
     has_range: bool
 
 
-def _parts(key: bytes) -> Iterator[bytes]:
-    """The runs of whole words in a key, such as rec1 and spk1-rec1 in spk1-rec1-0001."""
-    cuts = [found.start() for found in _SEPARATOR.finditer(key)]
-    if len(cuts) > _MAX_WORDS:
-        cuts = cuts[: _MAX_WORDS // 2] + cuts[-_MAX_WORDS // 2 :]
-    return (key[start + 1 : stop] for start, stop in itertools.combinations([-1, *cuts, len(key)], 2))
+class _StoredKeys:
+    """The keys of an archive, for finding them inside an scp's."""
+
+    def __init__(self, archive: Table) -> None:
+        self.keys = set(archive.packed_keys(range(len(archive))).split(b"\0")[:-1])
+        self._sizes = sorted(set(map(len, self.keys)))
+
+    def explain_better(self, key: bytes, stored: bytes) -> bool:
+        """Whether another key of the archive is in `key`, and is longer than `stored` if that is in it too."""
+        shortest = len(stored) + 1 if stored in key else 1
+        # Any key holds some number of a digit or two, so a short key counts only as a whole word.
+        words = (word for word in _SEPARATOR.split(key) if len(word) >= shortest)
+        sizes = [size for size in self._sizes if max(shortest, _SHORT_KEY) <= size <= len(key)]
+        parts = (key[at : at + size] for size in sizes for at in range(len(key) - size + 1))
+        return not self.keys.isdisjoint(itertools.chain(words, parts))
 
 
-def _are_related(key: bytes, stored: bytes, archive: Table, *, is_only_line: bool) -> bool:
+def _are_related(key: bytes, stored: bytes, stored_keys: _StoredKeys, *, is_only_line: bool) -> bool:
     """Whether the key is the stored one with a prefix or suffix added, or with one taken away."""
     shorter, longer = sorted((key, stored), key=len)
-    if shorter not in longer or (shorter == key and archive.find(key)):
+    if shorter not in longer or (shorter == key and key in stored_keys.keys):
         return False
-    # With no other line to go by, utt10 is not taken for a renaming of utt1.
-    before, after = rb"(?<!\d)" * shorter[:1].isdigit(), rb"(?!\d)" * shorter[-1:].isdigit()
-    return not is_only_line or bool(re.search(before + re.escape(shorter) + after, longer))
-
-
-def _names_another_record(key: bytes, stored: bytes, archive: Table) -> bool:
-    """Whether one of the archive's other keys explains `key` better than the stored one does."""
-    shortest = len(stored) + 1 if stored in key else 1
-    return any(len(part) >= shortest and archive.find(part) for part in _parts(key))
+    # With no other line to go by, only whole words count: utt10 is not taken for a renaming of utt1.
+    return not is_only_line or bool(re.search(rb"(?<![^\W_])%s(?![^\W_])" % re.escape(shorter), longer))
 
 
 def is_renaming(lines: Sequence[Line], archive: Table, *, is_newer: bool, is_only_line: bool) -> bool:
@@ -58,17 +60,18 @@ def is_renaming(lines: Sequence[Line], archive: Table, *, is_newer: bool, is_onl
     rows = np.minimum(np.searchsorted(archive.rows["offset"], offsets), len(archive) - 1)
     if not len(archive) or (archive.rows["offset"][rows] != offsets).any():
         return False
+    stored_keys = _StoredKeys(archive)
     pairs = zip(lines, archive.packed_keys(rows).split(b"\0"), rows.tolist(), strict=False)
     differing = [(line, stored, row) for line, stored, row in pairs if line.key != stored]
     unrelated = [
         (line, stored, row)
         for line, stored, row in differing
-        if not _are_related(line.key, stored, archive, is_only_line=is_only_line)
+        if not _are_related(line.key, stored, stored_keys, is_only_line=is_only_line)
     ]
     # A key that is built on the stored one is its own evidence: had the archive once held the scp's keys, its
     # records would lie at other offsets. Only a later archive that also holds such a key casts doubt on it.
     doubtful = differing if is_newer else unrelated
-    if any(_names_another_record(line.key, stored, archive) for line, stored, _ in doubtful):
+    if any(stored_keys.explain_better(line.key, stored) for line, stored, _ in doubtful):
         return False
     if not unrelated:
         return True

@@ -189,7 +189,7 @@ class Judge:
 
     def _is_whole_key(self, source: Source, key: bytes, offset: int, row: int) -> bool:
         """Whether the key before the offset is surely all of the stored one, although 1 is also the end of 11."""
-        return source.size >= SMALL_ARCHIVE
+        return source.size >= SMALL_ARCHIVE and not key.isdigit()
 
     def _stale(
         self, key: bytes | None, offset: int, finding: str, *, may_be_renamed: bool = False
@@ -293,12 +293,12 @@ class ListJudge(Judge):
         """Sure if the previous line's record ends where the key starts.
 
         Scanning a large archive is dear, so it is also believed if the archive is no newer than the list, and no
-        longer key of the list fits there.
+        longer key of the list fits there. Keys that are bare numbers end one another too often for that.
         """
         if self._own_index is not None or self._options.thorough:
             return False  # The archive's own index will tell.
         table, start = self._lines.index.whole(), offset - len(key) - 1
-        if source.size >= SMALL_ARCHIVE and not self._is_newer:
+        if source.size >= SMALL_ARCHIVE and not self._is_newer and not key.isdigit():
             before = source.read(max(0, start - 64), start)
             count = len(list(itertools.takewhile(self._is_key_byte.__getitem__, reversed(before))))
             return not any(table.find(before[-size:] + key) for size in range(1, count + 1))

@@ -125,6 +125,9 @@ class Sidecar:
     def start(self, section: str) -> int:
         return self._extent(section)[0]
 
+    def size(self, section: str) -> int:
+        return self._extent(section)[1]
+
     def array(self, section: str, dtype: DTypeLike) -> np.ndarray:
         """The section as it lies, unchecked."""
         start, nbytes = self._extent(section)

@@ -16,7 +16,7 @@ from ..formats.codec import Codec, codec_from
 from ..formats.listing import ROW, Listing, decode_key
 from ..formats.strings import Strings
 from ..storage.timing import Recheck
-from .files import FILE
+from .files import FILE, check_files
 from .header import CodecSpec
 from .sidecar import DamagedSidecar, Sections, Sidecar
 
@@ -125,6 +125,7 @@ class Table:
         if self.is_sound:
             return
         self.sidecar.check_all()
+        check_files(self.sidecar)
         for start in range(0, len(self), _VALIDATED_AT_ONCE):
             self._validate(slice(max(0, start - 1), start + _VALIDATED_AT_ONCE))
         if self.slots[-1] or self.slots.max() > len(self):

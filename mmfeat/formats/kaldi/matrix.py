@@ -99,6 +99,9 @@ class Compressed(Codec, family="compressed"):
     def fits(self, nbytes: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         return self.size(1.0 * rows, cols) <= nbytes
 
+    def is_possible(self) -> bool:
+        return self in MARKED.values()
+
 
 def _codecs(marker: int) -> dict[bytes, Any]:
     """By the first three bytes of the token."""
