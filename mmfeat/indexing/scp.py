@@ -211,7 +211,8 @@ class Lines:
     def __init__(self, archives: Archives) -> None:
         self.index = index = archives.index
         self._archives = archives
-        self.is_key_byte = key_byte_flags(bytes.fromhex(index.table.header.key_bytes) + b"-_0123456789")
+        in_this_list = bytes.fromhex(index.table.header.key_bytes) + b"-_0123456789"
+        self.is_key_byte = key_byte_flags(bytes(range(33, 255)) if index.options.thorough else in_this_list)
 
     @functools.cached_property
     def _by_file(self) -> tuple[np.ndarray, np.ndarray]:
@@ -295,10 +296,11 @@ class ListJudge(Judge):
         Scanning a large archive is dear, so it is also believed if the archive is no newer than the list, and no
         longer key of the list fits there. Keys that are bare numbers end one another too often for that.
         """
-        if self._own_index is not None or self._options.thorough:
+        if self._own_index is not None:
             return False  # The archive's own index will tell.
         table, start = self._lines.index.whole(), offset - len(key) - 1
-        if source.size >= SMALL_ARCHIVE and not self._is_newer and not key.isdigit():
+        may_believe = not (self._options.thorough or key.isdigit()) and source.size >= SMALL_ARCHIVE
+        if may_believe and not self._is_newer:
             before = source.read(max(0, start - 64), start)
             count = len(list(itertools.takewhile(self._is_key_byte.__getitem__, reversed(before))))
             return not any(table.find(before[-size:] + key) for size in range(1, count + 1))
