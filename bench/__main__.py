@@ -8,7 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from . import folders, report, results, running
+from . import docs, folders, report, results, running
 from .groups import GROUPS
 from .results import Outcome
 from .rows import Row
@@ -21,6 +21,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--floors", action="store_true", help="only the rows that have a floor")
     add("--list", action="store_true", help="name the rows, and run nothing")
     add("--saved", action="store_true", help="print the saved results, and run nothing")
+    add(
+        "--update-docs",
+        action="store_true",
+        help="rewrite the docs from the saved results, after running the rows of --only",
+    )
     add("--smoke", action="store_true", help="one short round, to see that rows work; nothing is saved")
     add(
         "--results",
@@ -62,34 +67,51 @@ def _sum_up(rows: list[Row], outcomes: dict[str, Outcome], smoke: bool) -> bool:
     return not failed and not missed
 
 
+def _show(rows: list[Row], outcomes: dict[str, Outcome]) -> bool:
+    saved = [row for row in rows if row.title in outcomes]
+    for number, row in enumerate(saved):
+        _print(row, outcomes[row.title], saved[:number])
+    return _sum_up(saved, outcomes, smoke=False)
+
+
+def _run(rows: list[Row], saved: Path, smoke: bool) -> bool:
+    print(results.machine(), flush=True)
+    outcomes = {}
+    with folders.scratch():
+        running.prepare()
+        for number, row in enumerate(rows):
+            outcomes[row.title] = running.run(row, smoke=smoke)
+            if not smoke:
+                results.save(saved, row.title, outcomes[row.title])
+            _print(row, outcomes[row.title], rows[:number])
+    return _sum_up(rows, outcomes, smoke)
+
+
+def _update_docs(outcomes: dict[str, Outcome]) -> bool:
+    if unmeasured := docs.update([group for group in GROUPS if not group.on_request], outcomes):
+        print("\nThe docs give these as not measured:", *unmeasured, sep="\n- ")
+    return not unmeasured
+
+
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
-    rows, done = _chosen(args.only, args.floors), []
+    rows, is_well = _chosen(args.only, args.floors), True
     if not rows:
         parser.error("no row matches; --list names them")
     if args.list:
         print(*(row.title for row in rows), sep="\n")
-        return 0
-    outcomes = results.load(args.results)
-    if args.saved:
-        for row in rows:
-            if row.title in outcomes:
-                _print(row, outcomes[row.title], done)
-                done.append(row)
-    else:
+    elif args.saved:
+        is_well = _show(rows, results.load(args.results))
+    elif args.only or args.floors or not args.update_docs:
         if not shutil.which("copy-feats"):
             parser.error("Kaldi's programs must be on the PATH; bench/README.md says how to install them")
-        print(results.machine(), flush=True)
-        with folders.scratch():
-            running.prepare()
-            for row in rows:
-                outcomes[row.title] = running.run(row, smoke=args.smoke)
-                if not args.smoke:
-                    results.save(args.results, row.title, outcomes[row.title])
-                _print(row, outcomes[row.title], done)
-                done.append(row)
-    return 0 if _sum_up(done, outcomes, args.smoke) else 1
+        is_well = _run(rows, args.results, args.smoke)
+    if args.update_docs:
+        if not args.results.exists():
+            parser.error(f"{args.results} does not exist; run the benchmark first")
+        is_well &= _update_docs(results.load(args.results))
+    return 0 if is_well else 1
 
 
 sys.exit(main())

@@ -40,7 +40,6 @@ def openers(kind: str = MATRIX) -> dict[str, Callable[[str], Table]]:
 
 
 def tables(scp: str, kind: str = MATRIX, but: Sequence[str] = ()) -> dict[str, Table]:
-    """These map nothing and keep no records, so one that stays open still makes first passes."""
     return {name: opener(scp) for name, opener in openers(kind).items() if name not in but}
 
 

@@ -20,6 +20,7 @@ from .rows import US, Result
 from .timing import (
     Agreement,
     Item,
+    KeptOpen,
     Opener,
     close,
     first_pass,
@@ -61,7 +62,7 @@ def anew(source: str, read: Callable[[mmfeat.Store, Item], object], io: str = "a
 
 
 def each_peer(tables: Mapping[str, Table], read: Callable[[Table, Item], object]) -> dict[str, Opener[Item]]:
-    return {name: partial(partial, read, table) for name, table in tables.items()}
+    return {name: KeptOpen(partial(read, table)) for name, table in tables.items()}
 
 
 def get(table: Table, key: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -23,12 +23,11 @@ Agreement = Callable[..., bool]
 
 # A peer this much slower than the fastest one is not timed again.
 _HOPELESS = 1.5
-_ITEMS_COMPARED = 8
-_TRIAL_SECONDS = 0.03
-# A store's first reads also fault in its index. A round covers this share of the keys, so that they weigh about as
-# much as in an epoch.
-_LEAST_SHARE = 0.2
-_ENOUGH_KEYS = 200_000
+_RECORDS_COMPARED = 64
+_TRIAL_SECONDS = 0.02
+# The share of a table that a `KeptOpen` peer reads in a round, and the number of keys that is enough for any table.
+_SHARE = 0.2
+_ENOUGH_KEYS = 100_000
 
 
 @dataclass(frozen=True)
@@ -37,14 +36,28 @@ class Effort:
 
     rounds: int
     seconds: float
-    seconds_a_round: float
+    longest_round: float
+    """A pass that would take more seconds than this is cut short."""
     smoke: bool = False
 
 
-THOROUGH = Effort(rounds=7, seconds=2.5, seconds_a_round=0.15)
-BRIEF = Effort(rounds=3, seconds=1.0, seconds_a_round=0.1)
-SMOKE = Effort(rounds=1, seconds=0, seconds_a_round=0.01, smoke=True)
+THOROUGH = Effort(rounds=7, seconds=2.5, longest_round=2)
+BRIEF = Effort(rounds=3, seconds=0.8, longest_round=1.5)
+SMOKE = Effort(rounds=1, seconds=0, longest_round=0.02, smoke=True)
 effort = THOROUGH
+
+
+@dataclass(frozen=True)
+class KeptOpen(Generic[Item]):
+    """An `Opener` for a peer that maps nothing and keeps no records.
+
+    A read costs it the same all through a pass. So it need not be opened again, and part of a pass gives its time.
+    """
+
+    read: Callable[[Item], object]
+
+    def __call__(self) -> Callable[[Item], object]:
+        return self.read
 
 
 def close(ours: object, theirs: object, tolerance: float = 1e-4) -> bool:
@@ -121,8 +134,9 @@ def _trial(read: Callable[[Item], object], items: Sequence[Item]) -> float:
 
 
 def _rounds(opener: Opener[Item], items: Sequence[Item], cost: float, per: int) -> Callable[[], float]:
-    least = 1 if effort.smoke else math.ceil(min(_LEAST_SHARE * len(items), _ENOUGH_KEYS / per))
-    count, start = min(max(least, int(effort.seconds_a_round / cost)), len(items)), 0
+    # A store pays once for each page of its index, and of its maps. Only a whole pass weighs that as an epoch does.
+    wanted = min(_SHARE * len(items), _ENOUGH_KEYS / per) if isinstance(opener, KeptOpen) else len(items)
+    count, start = math.ceil(min(wanted, effort.longest_round / cost)), 0
 
     def measure() -> float:
         nonlocal start
@@ -149,7 +163,8 @@ def first_pass(
     if len(set(items)) != len(items):
         raise ValueError("a first pass may not read an item twice")
     read = ours()
-    expected = {item: read(item) for item in items[:_ITEMS_COMPARED]}
+    compared = items[: max(2, min(_RECORDS_COMPARED // per, len(items) // 20))]
+    expected = {item: read(item) for item in compared}
     costs = {US: _trial(read, items)}
     for name, opener in peers.items():
         read = opener()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from functools import partial
 from pathlib import Path
 
@@ -105,10 +106,9 @@ def worker_memory() -> Result:
     scp = data.indexed(embeddings(100_000) if timing.effort.smoke else many_vectors())
     store = mmfeat.open(scp)
     sampler = BucketSampler(store.lengths, 4096 * int(store.lengths.max()))
-    steps = len(sampler)
 
-    def after_each_epoch(dataset: object, epochs: int) -> list[int]:
-        step = 0
+    def after_each_epoch(dataset: object, sampler: Sized, epochs: int) -> list[int]:
+        step, steps = 0, len(sampler)
 
         def measure(_batch: object) -> int | None:
             nonlocal step
@@ -120,7 +120,9 @@ def worker_memory() -> Result:
         )
         return [list(loader)[-1] for _ in range(epochs)]
 
-    ours, theirs = after_each_epoch(Dataset(store), 3), after_each_epoch(PeerLengths(scp), 1)
+    ours = after_each_epoch(Dataset(store), sampler, 3)
+    # A whole epoch would take the peer a minute, and could only add to its memory.
+    theirs = after_each_epoch(PeerLengths(scp), [list(batch) for batch in itertools.islice(sampler, 50)], 1)
     note = f"after epochs 1 to 3: {', '.join(f'{size / 1e6:.1f}' for size in ours)} MB"
     broken = "(it grows from epoch to epoch)" if ours[-1] - ours[0] >= _FLAT_BYTES else ""
     return Result(ours[-1:], theirs, "kaldiio", "B", note, broken)
