@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import math
 import statistics
 import time
@@ -28,6 +29,7 @@ _TRIAL_SECONDS = 0.02
 # The share of a table that a `KeptOpen` peer reads in a round, and the number of keys that is enough for any table.
 _SHARE = 0.2
 _ENOUGH_KEYS = 100_000
+_LOOKS_AT_THE_CLOCK = 100
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ def _seconds_each(read: Callable[[Item], object], items: Sequence[Item]) -> floa
 
 
 def _trial(read: Callable[[Item], object], items: Sequence[Item]) -> float:
-    """A rough cost of an item, to size the rounds and to tell which peers are far behind."""
+    """A rough cost of an item, to tell which peers are far behind."""
     count = 1
     while (each := _seconds_each(read, items[-count:])) * count < _TRIAL_SECONDS and count < len(items):
         count = min(4 * count, len(items))
@@ -133,17 +135,22 @@ def _trial(read: Callable[[Item], object], items: Sequence[Item]) -> float:
     return min(each, _seconds_each(read, items[:count]))
 
 
-def _rounds(opener: Opener[Item], items: Sequence[Item], cost: float, per: int) -> Callable[[], float]:
+def _rounds(opener: Opener[Item], items: Sequence[Item], per: int) -> Callable[[], float]:
     # A store pays once for each page of its index, and of its maps. Only a whole pass weighs that as an epoch does.
-    wanted = min(_SHARE * len(items), _ENOUGH_KEYS / per) if isinstance(opener, KeptOpen) else len(items)
-    count, start = math.ceil(min(wanted, effort.longest_round / cost)), 0
+    kept_open = isinstance(opener, KeptOpen)
+    count = math.ceil(min(_SHARE * len(items), _ENOUGH_KEYS / per)) if kept_open else len(items)
+    starts, step = (
+        itertools.cycle(range(0, len(items) - count + 1, count)),
+        math.ceil(count / _LOOKS_AT_THE_CLOCK),
+    )
 
     def measure() -> float:
-        nonlocal start
-        if start + count > len(items):
-            start = 0
-        chosen, start = items[start : start + count], start + count
-        return _seconds_each(opener(), chosen) / per
+        start, read, seconds, done = next(starts), opener(), 0.0, 0
+        while done < count and seconds < effort.longest_round:
+            part = items[start + done : start + min(done + step, count)]
+            seconds += _seconds_each(read, part) * len(part)
+            done += len(part)
+        return seconds / done / per
 
     return measure
 
@@ -173,7 +180,7 @@ def first_pass(
     # LMDB refuses to open a file that the process still has open.
     del read, expected
     openers = {US: ours, **peers}
-    return in_turn({name: _rounds(openers[name], items, costs[name], per) for name in _contending(costs, 2)})
+    return in_turn({name: _rounds(openers[name], items, per) for name in _contending(costs, 2)})
 
 
 def later_pass(

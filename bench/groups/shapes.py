@@ -38,7 +38,7 @@ add_width(13, 3000)
 add_width(1024, 256)
 add("CM record of 5 rows", lambda: races.by_key(tiny("CM")))
 add("FM record of 5 rows, the view alone", lambda: races.by_key(tiny("FM")))
-add("CM record of 60,000 rows", lambda: races.by_key(utterances("CM", 100, 80, 60_000)))
+add("CM record of 60,000 rows", lambda: races.by_key(utterances("CM", 250, 80, 60_000)))
 add("CM utterance from one of 5,000 archives", from_many_archives)
 add("`batch` of 8 embeddings", lambda: races.embedding_batches(data.indexed(embeddings()), 8))
 add(

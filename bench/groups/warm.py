@@ -87,7 +87,7 @@ add(
     lead="Read 200 frames of it",
     headline=True,
 )
-add("200 rows of a 60,000-row CM record", lambda: races.crops(utterances("CM", 100, 80, 60_000)), 200, 600)
+add("200 rows of a 60,000-row CM record", lambda: races.crops(utterances("CM", 250, 80, 60_000)), 200, 600)
 add("`store[key]`, CM2 utterance", lambda: races.by_key(utterances("CM2")), 1.1, 2)
 add("`store[key]`, FM utterance, the view alone", lambda: races.by_key(utterances("FM")), 4, 12)
 add("`read` of an FM utterance, against `preadv`", read_against_preadv, 0.85, 1)
