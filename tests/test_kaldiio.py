@@ -158,3 +158,24 @@ def test_segments_are_kaldis(samples):
     assert same(loader["right"][1], ours.load_mat(folder / "stereo.wav")[1][:, 1])
     with pytest.raises(mmfeat.FormatError, match="outside"):
         loader["late"]
+
+
+def test_a_reader_says_whether_it_is_closed():
+    b.write_ark("a.ark", {"a": b.reals(2, 2)})
+    with ours.ReadHelper("ark:a.ark") as reader:
+        assert not reader.closed
+    assert reader.closed
+
+
+@pytest.mark.parametrize("separator", [None, ","])
+@pytest.mark.parametrize("is_open", [False, True])
+def test_segments_may_be_an_open_file_and_have_a_separator(separator, is_open):
+    samples = b.reals(8000, dtype="i2")
+    Path("a.wav").write_bytes(b.wave_record(samples))
+    Path("wav.scp").write_text("rec a.wav\n".replace(" ", separator or " "))
+    Path("segments").write_text("utt rec 0.25 0.5\n".replace(" ", separator or " "))
+    with open("segments") as file:
+        loader = ours.load_scp("wav.scp", separator=separator, segments=file if is_open else "segments")
+    rate, part = pickle.loads(pickle.dumps(loader))["utt"]
+    assert rate == 8000
+    assert b.same(part, samples[2000:4000])
