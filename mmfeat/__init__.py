@@ -28,7 +28,7 @@ from .store import Store
 if TYPE_CHECKING:
     from .jobs.converting import convert
     from .jobs.indexing import index
-    from .jobs.statistics import stats
+    from .jobs.statistics import load_stats, stats
     from .jobs.verifying import Problem, verify
     from .joining import Join, join, open_joined
     from .moments import Stats
@@ -46,6 +46,7 @@ _LAZY = {
     "convert": "jobs.converting",
     "index": "jobs.indexing",
     "join": "joining",
+    "load_stats": "jobs.statistics",
     "open_joined": "joining",
     "stats": "jobs.statistics",
     "stream": "streaming",
@@ -77,6 +78,7 @@ __all__ = [
     "get_threads",
     "index",
     "join",
+    "load_stats",
     "open",
     "open_joined",
     "set_threads",

@@ -57,7 +57,7 @@ class Info(_Handle):
     @property
     def meta(self) -> dict[str, Any]:
         """A wave's `rate`, an FEC file's `rates`, an HTK file's `period` and `kind`. Read on access."""
-        return self._record.stored.meta()
+        return self._record.meta()
 
     def __repr__(self) -> str:
         fields = ("key", "shape", "dtype", "codec", "path", "offset", "nbytes")

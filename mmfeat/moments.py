@@ -99,6 +99,17 @@ class Stats:
         """The two arrays for such an npz. A constant column gets a deviation of 1, so it is only centred."""
         return {f"mean_{column}": self.mean, f"stddev_{column}": np.where(self.var > 0, self.std, 1)}
 
+    def denormalize(self, values: Any, *, variance: bool) -> np.ndarray:
+        """Undo `Store.normalized` with the same `variance`, as a model's output needs. Gives a new array."""
+        array = np.asarray(values)
+        # A wave of one channel has no axis of columns.
+        if array.shape[-1:] != self.mean.shape and not (array.ndim == 1 and len(self.mean) == 1):
+            raise UsageError(
+                f"the values have the shape {array.shape}, and the statistics {len(self.mean)} columns"
+            )
+        centre, scale, _ = self.scaling(variance, np.dtype(np.float64))
+        return (array / scale + centre).astype(np.float64 if array.dtype == np.float64 else np.float32)
+
     def scaling(self, variance: bool, dtype: np.dtype) -> Scaling:
         if (
             not self.count

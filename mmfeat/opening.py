@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+import weakref
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .errors import Error, marked, warn
+from .errors import Error, UsageError, marked, warn
 from .indexing.index import Index
 from .indexing.inputs import as_texts, find_inputs
 from .locator import Locator
 from .options import Options, Path, make_options
 from .record import Readable
 from .store import Store
+from .transforms.segments import Segments
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -47,9 +50,17 @@ def _try(record: Readable) -> None:
         record.read(0, record.length)
 
 
+def segmented(recordings: Store, segments: Store | str) -> Store:
+    lines = segments if isinstance(segments, Store) else recordings.open_table(segments, "tokens")
+    return lines.map(Segments(recordings))
+
+
 def open_every_line(
     source: Path | Iterable[Path], options: Options, executor: Executor | None = None
 ) -> Store:
+    if options.segments is not None:
+        recordings = open_with(source, options._replace(segments=None), executor)
+        return segmented(recordings, options.segments)
     texts = as_texts(source)
     index = Index(find_inputs(texts, options), options, executor)
     index.report()
@@ -69,11 +80,44 @@ def open_with(source: Path | Iterable[Path], options: Options, executor: Executo
     )
 
 
-def as_store(source: Store | Path | Iterable[Path], **options: Any) -> Store:
-    """For functions that take a store, or whatever `open` takes."""
-    if isinstance(source, Store) and options:
+def as_store(source: Store | Path | Iterable[Path] | Mapping[str, Any], **options: Any) -> Store:
+    """For functions that take a store, a mapping of arrays, or whatever `open` takes."""
+    if not isinstance(source, Mapping):
+        return open_with(source, make_options(**options))
+    if options:
         raise TypeError(f"{min(options)}= is an option of mmfeat.open, and this store is already open")
-    return source if isinstance(source, Store) else open_with(source, make_options(**options))
+    return source if isinstance(source, Store) else _spooled(source)
+
+
+def _spooled(arrays: Mapping[str, Any]) -> Store:
+    """A store needs a file, so the arrays go to a temporary one, which lasts as long as the store."""
+    import tempfile
+    import zipfile
+
+    folder = tempfile.mkdtemp(prefix="mmfeat-")
+    try:
+        with zipfile.ZipFile(path := os.path.join(folder, "mapping.npz"), "w") as archive:
+            for key, value in arrays.items():
+                if not isinstance(key, str) or (array := np.asarray(value)).dtype.kind not in "biufc":
+                    raise UsageError(
+                        f"only a mapping from strings to arrays serves as a store here, and {key!r} has "
+                        f"a {type(value).__name__}; join takes any mapping after a store"
+                    )
+                with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)
+        store = open_with(path, make_options(index_dir=folder))
+    except BaseException:
+        _remove(folder, os.getpid())
+        raise
+    weakref.finalize(store.locator, _remove, folder, os.getpid())
+    return store
+
+
+def _remove(folder: str, owner: int) -> None:
+    import shutil
+
+    if os.getpid() == owner:  # A forked child leaves it to its parent.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def open(
@@ -90,6 +134,7 @@ def open(
     duplicates: Literal["error", "first", "last"] = "error",
     allow_pipes: bool | None = None,
     io: Literal["auto", "mmap", "pread"] = "auto",
+    segments: Path | None = None,
 ) -> Store:
     """Open files for random access by key, scanning them first unless a fresh sidecar exists.
 
@@ -122,6 +167,8 @@ def open(
     io
         ``auto`` maps a file only for views, and reads everything else by position. ``mmap`` takes everything from
         the map, for many passes over a small corpus that nobody rewrites. ``pread`` never maps, so views are copies.
+    segments
+        A file with the lines ``utterance recording start end [channel]``. The store is then of those utterances.
 
     Raises
     ------

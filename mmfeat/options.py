@@ -37,6 +37,7 @@ class Options(NamedTuple):
     duplicates: str = "error"
     allow_pipes: bool = False
     io: str = "auto"
+    segments: str | None = None
     thorough: bool = False
     """For `verify` alone: an archive is scanned in any doubt about an scp's line, however large it is."""
 
@@ -79,7 +80,7 @@ def make_options(**given: Any) -> Options:
         given["allow_pipes"] = os.environ.get("MMFEAT_ALLOW_PIPES") == "1"
     given["index_dir"] = given.get("index_dir") or os.environ.get("MMFEAT_INDEX_DIR") or None
     cwd = os.getcwd()
-    for name in "root", "index_dir":
+    for name in "root", "index_dir", "segments":
         if given.get(name) is not None:
             given[name] = absolute(given[name], cwd)
     return Options(cwd, **given)

@@ -43,6 +43,13 @@ class Readable(Protocol):
         """Whether `fill` works. It does not for text, lists and examples."""
 
     @property
+    def is_audio(self) -> bool:
+        """Whether the rows are samples, and the columns channels."""
+
+    def meta(self) -> dict[str, Any]:
+        """What the record says beside its values, such as a wave's rate."""
+
+    @property
     def stored(self) -> Record:
         """The record in the file, beneath any transforms."""
 
@@ -103,6 +110,10 @@ class Record(NamedTuple):
     @property
     def is_array(self) -> bool:
         return self.codec.is_array
+
+    @property
+    def is_audio(self) -> bool:
+        return self.codec.is_audio
 
     @property
     def stored(self) -> Record:

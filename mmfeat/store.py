@@ -6,8 +6,9 @@ import bisect
 import functools
 import itertools
 import operator
+import os
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 
@@ -16,8 +17,10 @@ from .errors import Error, MissingKeyError, UsageError, printable
 from .formats.listing import decode_key, encode_key
 from .handles import Info, LazyArray
 from .indexing.index import Index
+from .indexing.inputs import as_texts, find_inputs
 from .indexing.table import Entry, Rows, Table
 from .locator import Locator, Recipe
+from .options import Path
 from .outputs import read_array
 from .passes import read_in_order
 from .record import Readable, Value, frozen
@@ -26,6 +29,8 @@ from .selection import Selection
 from .shapes import Shapes, shapes_of, shapes_of_all
 from .slicing import select
 from .transforms.base import Transform
+from .transforms.function import Function
+from .transforms.tables import TableOrPath, as_table
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -82,7 +87,7 @@ class Store(Mapping[str, Value]):
         facts = (
             f"{len(self):,} records" + (f" of {len(table):,}" if len(self) < len(table) else ""),
             "/".join(dict.fromkeys(codec.name for codec in table.codecs)),
-            *(type(transform).__name__ for transform in self.transforms),
+            *(transform.name for transform in self.transforms),
         )
         return printable(f"<mmfeat.Store {name}: {', '.join(filter(None, facts))}>")
 
@@ -151,9 +156,9 @@ class Store(Mapping[str, Value]):
 
         An scp that `mmfeat index` has not seen reads each record's header, once, and saves the shapes.
         """
-        if all(transform.keeps_length for transform in self.transforms):
+        if not self.transforms:
             return frozen(np.array(self.shapes().lengths()))
-        return frozen(np.fromiter(self.read_each(operator.attrgetter("length")), np.int64, len(self)))
+        return frozen(self.transforms[-1].lengths(self._before(-1)))
 
     def batch(
         self,
@@ -190,9 +195,17 @@ class Store(Mapping[str, Value]):
 
     # Other stores over the same files.
 
-    def subset(self, keys: Iterable[str]) -> Store:
-        """The store of these keys, in this order. A repeated key counts once."""
-        rows = self.rows_of(keys)
+    def subset(self, keys: Iterable[str] | ArrayLike) -> Store:
+        """The store of these keys, in this order. A repeated key counts once.
+
+        A boolean for each record, such as `store.lengths >= 200`, keeps those where it is true.
+        """
+        if (mask := as_mask(keys, len(self))) is not None:
+            kept = self.with_rows(self.selection.take(np.flatnonzero(mask)))
+            if "lengths" in self.__dict__:  # They may have taken a pass over other tables.
+                kept.__dict__["lengths"] = frozen(self.lengths[mask])
+            return kept
+        rows = self.rows_of(cast("Iterable[str]", keys))
         return self.with_rows(rows[np.sort(np.unique(rows, return_index=True)[1])])
 
     def shard(self, i: int, n: int) -> Store:
@@ -211,24 +224,38 @@ class Store(Mapping[str, Value]):
         low, high = (None if bound is None else encode_key(bound) for bound in (lo, hi))
         return self._between(low, high, None)
 
-    def map(self, *transforms: Transform) -> Store:
-        """This store with the transforms applied, in this order, as records are read."""
-        return Store(self.locator, self._subset, self.transforms + transforms)
+    def map(self, *transforms: Transform | Callable[[str, Value], Value]) -> Store:
+        """This store with the transforms applied, in this order, as records are read.
 
-    def normalized(self, stats: Any, *, variance: bool, by: Mapping[str, str] | None = None) -> Store:
+        A plain function is called with a key and that whole record, writable. It must keep the number of rows.
+        """
+        store = self
+        for given in transforms:
+            if isinstance(given, type) or not (isinstance(given, Transform) or callable(given)):
+                raise UsageError(f"map takes transforms, such as Deltas(), and functions, not {given!r}")
+            transform = given.bind(store) if isinstance(given, Transform) else Function(given)
+            store = Store(self.locator, self._subset, (*store.transforms, transform))
+        return store
+
+    def normalized(self, stats: Any, *, variance: bool, by: TableOrPath | None = None) -> Store:
         """This store with each column's mean removed and, with `variance`, scaled to unit variance.
 
         Parameters
         ----------
         stats
-            What `mmfeat.stats` gives; or a Kaldi CMVN matrix; or a mapping of either, such as the store of
-            a ``cmvn.scp``, keyed by speaker or by utterance.
+            What `mmfeat.stats` gives; or a Kaldi CMVN matrix; or a mapping of either, keyed by speaker or by
+            utterance; or a file that `mmfeat.load_stats` reads, such as a ``cmvn.scp``.
         by
-            Each key's speaker, such as the store of a ``utt2spk``.
+            Each key's speaker: a store, a mapping or the path of a ``utt2spk``.
         """
         from .transforms.cmvn import CMVN
+        from .transforms.statistics import load
+        from .transforms.tables import PerKey
 
-        return self.map(CMVN(stats, variance, by))
+        stats = load(stats, self.open_table, self.index.options.column).stats
+        by = getattr(stats, "by", None) if by is None else by
+        speakers = None if by is None else as_table(by, self, "token")
+        return self.map(CMVN(PerKey(stats, speakers, "statistics"), variance))
 
     # The rest is for the jobs and the fronts, and is not part of the public interface.
 
@@ -248,6 +275,46 @@ class Store(Mapping[str, Value]):
     @property
     def selection(self) -> Selection:
         return Selection(range(len(self.index.table))) if self._subset is None else self._subset
+
+    @property
+    def name(self) -> str:
+        return self.index.inputs.anchor
+
+    def open_table(self, path: Path, format: str | None = None) -> Store:
+        """Open a side table, such as a utt2spk, with those options of this store that do not describe its files."""
+        texts = as_texts(path)
+        options = self.index.options._replace(
+            cwd=os.getcwd(),
+            format=format,
+            raw=None,
+            column=None,
+            keys="record",
+            root=None,
+            renamed=False,
+            salvage=False,
+            duplicates="error",
+        )
+        index = Index(find_inputs(texts, options), options)
+        index.report()
+        return Store(Locator(texts, index))
+
+    def only_record(self) -> Readable | None:
+        """The record of a file that holds one and no key, such as ``final.mat``."""
+        return (
+            self.record(self.key_at(0))
+            if len(self) == 1 and self.index.table.header.stem is not None
+            else None
+        )
+
+    def _before(self, step: int) -> Store:
+        return Store(self.locator, self._subset, self.transforms[:step])
+
+    def check(self) -> None:
+        """Raise now what the transforms would raise for some key later, as far as their tables can tell."""
+        for step, transform in enumerate(self.transforms):
+            transform.check(self._before(step))
+        if self.transforms:
+            self.lengths  # noqa: B018
 
     def with_rows(self, rows: Rows) -> Store:
         return Store(self.locator, Selection(rows), self.transforms)
@@ -363,6 +430,16 @@ def _listed(keys: Iterable[str]) -> Sequence[str]:
     if isinstance(keys, str | bytes):
         raise UsageError(f"expected a list of keys, not the single key {keys!r}")
     return keys if isinstance(keys, list | tuple) else list(keys)
+
+
+def as_mask(given: object, size: int) -> np.ndarray | None:
+    """`given` as an array, if it is booleans rather than keys."""
+    is_listed = isinstance(given, list | tuple) and given and isinstance(given[0], bool | np.bool_)
+    if not (is_listed or hasattr(given, "__array__")) or (mask := np.asarray(given)).dtype != bool:
+        return None
+    if mask.shape != (size,):
+        raise UsageError(f"the mask has the shape {mask.shape}, and there are {size} records to choose from")
+    return mask
 
 
 def _whole(record: Readable) -> Value:

@@ -139,8 +139,8 @@ def _from_pipe(
             known = "scp"
     # A wave is read from the pipe itself, since only there is an odd size in its header a placeholder.
     is_wave = known == "audio" and source.peek(0, 3) == b"RIF"
-    if known not in (None, "ark") and not is_wave:
-        yield from _from_spooled(source, known, specifier.permissive, options, copy)
+    if options.segments or (known not in (None, "ark") and not is_wave):
+        yield from _from_spooled(source, known or "ark", specifier.permissive, options, copy)
         return
     if options.duplicates != "error" or options.keys != "record":
         raise UsageError(
@@ -200,6 +200,7 @@ def _is_archive(path: str, table: str | None, options: Options) -> bool:
         table == "scp"
         or not os.path.isfile(path)
         or options.raw
+        or options.segments
         or (options.keys, options.duplicates) != ("record", "error")
     ):
         return False

@@ -57,12 +57,14 @@ def test_other_samplers_and_single_items(joined):
     loader = torch.utils.data.DataLoader(
         dataset, batch_size=30, collate_fn=collate, num_workers=1, persistent_workers=True
     )
+    dataset.set_epoch(0)
     first = next(iter(loader))
     dataset.set_epoch(1)
     assert not torch.equal(next(iter(loader))["starts"], first["starts"])
     item = Dataset(joined.stores["feats"])[-1]
     assert item["key"] == "u29" and same(item["data"].numpy(), MADE["u29"][1])
-    plain = next(iter(torch.utils.data.DataLoader(Dataset(joined.stores["feats"], frames=4), batch_size=30)))
+    dataset.set_epoch(0)
+    plain = next(iter(torch.utils.data.DataLoader(dataset, batch_size=30)))
     assert torch.equal(plain["data"], first["data"])
 
 

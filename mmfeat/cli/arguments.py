@@ -54,6 +54,11 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     )
     add("--column", help="which members of a tar or zip file (fbank.npy), or inputs or labels of a .lst list")
     add("--key-by", choices=("record", "stem", "path"), default="record", help="key records by their file")
+    add(
+        "--segments",
+        metavar="FILE",
+        help="cut the recordings into the utterances of this Kaldi segments file",
+    )
     add("--root", metavar="DIR", help="where an scp's archives have moved to")
     add("--renamed", action="store_true", help="the scp's keys are unrelated to its archives'")
     add("--index-dir", metavar="DIR", help="keep sidecars here instead of beside the data")
@@ -158,8 +163,12 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--dtype", choices=("float16", "float32", "float64"), help="round reals to this")
     add("--suffix", help="of the files in a folder, such as .cmp")
     add("--split", type=_count, metavar="N", help="write N files")
-    add("--normalize", metavar="STATS", help="subtract the means in this CMVN matrix, CMVN table or npz")
-    add("--variance", action=argparse.BooleanOptionalAction, help="also scale (default: only for an npz)")
+    add("--normalize", metavar="STATS", help="subtract the means in this file of statistics")
+    add(
+        "--variance",
+        action=argparse.BooleanOptionalAction,
+        help="also scale (default: except for Kaldi's)",
+    )
     add("--by", metavar="UTT2SPK", help="each key's speaker, for a CMVN table")
     add("--overwrite", action="store_true", help="replace what exists")
 

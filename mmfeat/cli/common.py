@@ -18,7 +18,10 @@ _OPTIONS = ("format", "column", "root", "renamed", "index_dir", "salvage", "dupl
 
 
 def open_options(args: Namespace, column: str | None = None) -> dict[str, Any]:
-    options = {name: getattr(args, name) for name in _OPTIONS} | {"keys": args.key_by}
+    options = {name: getattr(args, name) for name in _OPTIONS} | {
+        "keys": args.key_by,
+        "segments": args.segments,
+    }
     raws = dict(args.raw)
     options["column"] = column or args.column
     return options | {"raw": raws.get(options["column"] or "inputs") or raws.get(None)}

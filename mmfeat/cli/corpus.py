@@ -19,7 +19,7 @@ from ..errors import Message, UsageError, printable
 from ..formats.kaldi import records
 from ..formats.lists import COLUMNS, NoSuchColumn
 from ..store import Store
-from ..transforms.cmvn import stored_stats
+from ..transforms import statistics
 from ..write.appending import Appender
 from ..write.destinations import Destination, destination, open_whole, refuse_existing
 from .common import (
@@ -76,15 +76,10 @@ def _columns(args: Namespace) -> dict[str | None, Store]:
 
 
 def _normalized(args: Namespace, store: Store, column: str | None) -> Store:
-    saved: Any = open_table(args, args.normalize, root=args.root)
-    table = saved.index.table
-    is_tts = table.header.formats == ("npz",)
-    if is_tts:
-        saved = mmfeat.Stats.from_tts(saved, column or "inputs")
-    elif table.header.stem is not None:
-        saved = stored_stats(saved.record(saved.key_at(0)))
-    by = open_table(args, args.by, format="token") if args.by else None
-    return store.normalized(saved, variance=is_tts if args.variance is None else args.variance, by=by)
+    saved = statistics.load(args.normalize, functools.partial(open_table, args, root=args.root), column)
+    return store.normalized(
+        saved.stats, variance=saved.scales if args.variance is None else args.variance, by=args.by
+    )
 
 
 def convert(args: Namespace) -> None:

@@ -15,8 +15,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import FormatError, UsageError
+from ..formats.codec import Codec
 from ..formats.kaldi.examples import Example
+from ..formats.listing import ROW
 from ..formats.sparse import Sparse
+from ..record import Readable
 from ..selection import CHUNK
 from ..shapes import Shapes
 from ..store import Store
@@ -31,6 +34,25 @@ def _tally(values: np.ndarray, name: Callable[[int], Hashable] = int) -> dict[Ha
     for value, count in zip(*np.unique(values, return_counts=True), strict=True):
         counts[name(value)] += int(count)
     return dict(counts.most_common())
+
+
+def _shapes(store: Store) -> Shapes:
+    """The index has the shapes of stored records only, so those of segments are worked out one by one."""
+    if not store.transforms:
+        return store.shapes()
+    codecs: dict[Codec, int] = {}
+    files: dict[str, int] = {}
+
+    def fields(record: Readable) -> tuple[Codec, str, tuple[int, ...]]:
+        return record.stored.codec, record.stored.source.path, record.shape
+
+    entries = np.zeros(len(store), ROW)
+    columns = entries[["codec", "file", "rows", "cols"]]
+    for at, (codec, path, shape) in enumerate(store.read_each(fields)):
+        codec = codec.of(codec.name, codec.dtype.str, codec.head, len(shape))
+        number, file = codecs.setdefault(codec, len(codecs) + 1), files.setdefault(path, len(files))
+        columns[at] = number, file, shape[0], math.prod(shape[1:])
+    return Shapes(entries, list(codecs))
 
 
 def _folder_frame_shift(store: Store) -> float | None:
@@ -65,7 +87,7 @@ def _seconds(store: Store, shapes: Shapes, frame_shift: float | None) -> float |
 
 
 def _summary(store: Store, frame_shift: float | None) -> dict[str, Any]:
-    index, shapes = store.index, store.shapes()
+    index, shapes = store.index, _shapes(store)
     lengths, widths = shapes.lengths(), shapes.widths()
     numbers, codecs = shapes.entries["codec"] - 1, shapes.codecs
     has_width = np.array([codec.ndim > 1 for codec in codecs], bool)[numbers]
@@ -113,7 +135,7 @@ def ls(args: Namespace) -> None:
     """List keys and shapes, from the index alone."""
     store = open_store(args)
     store = store if args.prefix is None else store.prefix(args.prefix)
-    shapes = store.shapes()
+    shapes = _shapes(store)
     heights, widths = shapes.lengths(), shapes.widths()
     for at, rows in zip(range(0, len(store), CHUNK), store.selection.chunks(), strict=True):
         keys = store.index.whole().names(rows)

@@ -40,7 +40,7 @@ def _copy_arrays(store: Store, writer: Writer, compress: int | None, dtype: Any)
         if writer.format == "ark":
             writer.write_encoded(key, *archive_record(record, compress, writer.text, dtype))
         else:
-            meta = record.stored.meta()
+            meta = record.meta()
             kept = {name: meta.pop(name) for name in writer.meta_names if name in meta}
             lost |= meta.keys() & {"rate", "rates"}
             writer.write(key, array_of(record, dtype), **kept)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import UsageError
+from ..errors import UsageError, option
 from ..formats import CONTAINERS
 from ..formats.lists import location_of
 from ..indexing.files import Role
@@ -37,7 +37,11 @@ def index(source: Any, *, scp: Path | None = None, executor: Executor | None = N
         Where to scan the files, if there are several.
     """
     store = open_with(source, make_options(**options), executor)
-    if len(store) == len(store.index.table):  # Unless scp,p: has left lines out, which have no shapes.
+    if store.transforms:  # Segments are cut anew each time, so it is their recordings that have an index.
+        if scp is not None:
+            raise UsageError(f"{option('scp')} cannot go with {option('segments')}: segments have no offsets")
+        index(source, executor=executor, **options | {"segments": None})
+    elif len(store) == len(store.index.table):  # Unless scp,p: has left lines out, which have no shapes.
         shapes_of_all(store.locator, executor)
     if scp is not None:
         export_scp(store, scp)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from .. import kernels, opening, parallel
-from ..errors import FormatError, MissingKeyError, UsageError, option
+from ..errors import FormatError, UsageError
 from ..moments import GroupedStats, Stats
 from ..options import Path
 from ..outputs import read_array
 from ..record import Readable
 from ..store import Store
+from ..transforms import statistics
+from ..transforms.tables import as_table, speaker_of
 from .shards import as_one_array, pieces_of, shards_of
 
 if TYPE_CHECKING:
@@ -39,11 +40,7 @@ class _Sums:
 
 
 def _speaker(by: Mapping[str, Any] | None, key: str) -> str | None:
-    if by is None:
-        return None
-    if (speaker := by.get(key)) is None:
-        raise MissingKeyError(f"{key!r} has no speaker in {option('by')}")
-    return str(speaker)
+    return None if by is None else speaker_of(key, by)
 
 
 def _rows_of(record: Readable) -> tuple[str, Iterable[np.ndarray]]:
@@ -53,7 +50,7 @@ def _rows_of(record: Readable) -> tuple[str, Iterable[np.ndarray]]:
         raise UsageError(f"{record.key!r} is a {codec.name} record, which has no columns of numbers")
     if len(record.shape) > 1:
         return record.key, map(np.asarray, pieces_of(record))
-    return record.key, (piece[:, None] for piece in pieces_of(record)) if codec.is_audio else [
+    return record.key, (piece[:, None] for piece in pieces_of(record)) if record.is_audio else [
         read_array(record)
     ]
 
@@ -122,8 +119,7 @@ def stats(source: Any, *, by: Any = None, executor: Executor | None = None, **op
         Where to read the shards. The result does not depend on it.
     """
     store = opening.as_store(source, **options)
-    if isinstance(by, str | os.PathLike):
-        by = opening.open(by, format="token", index_dir=store.index.options.index_dir)
+    by = None if by is None else as_table(by, store, "token")
     totals: dict[Any, tuple[str, Stats]] = {}
     for part in parallel.run(functools.partial(_of_shard, by), shards_of(store), executor, "statistics"):
         for group, (key, more) in part.items():
@@ -138,3 +134,17 @@ def stats(source: Any, *, by: Any = None, executor: Executor | None = None, **op
     grouped = GroupedStats({group: total for group, (_, total) in totals.items()})
     grouped.by = by
     return grouped
+
+
+def load_stats(path: Path, **options: Any) -> Stats | GroupedStats:
+    """Read saved statistics: Kaldi's matrix or a table of them, or those of WeNet, ESPnet, ParallelWaveGAN or FunASR.
+
+    `options` are those of `mmfeat.open`. `column` chooses among the arrays of a speech synthesis recipe's npz.
+    """
+    column = options.pop("column", None)
+    found = statistics.load(path, functools.partial(opening.as_store, **options), column).stats
+    if isinstance(found, Stats):
+        return found
+    return GroupedStats(
+        opening.as_store(found).read_each(lambda record: (record.key, statistics.stored_stats(record)))
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,10 +19,12 @@ from ..indexing.header import Header
 from ..indexing.inputs import as_texts, find_inputs
 from ..indexing.sidecar import Sections
 from ..locator import Locator
+from ..opening import segmented
 from ..options import Options, make_options
 from ..record import Readable
 from ..shapes import read_all_headers
 from ..store import Store
+from .agreement import disagreements, tables_of
 from .shards import as_one_array, pieces_of, shards_of
 
 if TYPE_CHECKING:
@@ -34,7 +37,9 @@ _KEYS_NAMED = 5
 
 
 class Problem(NamedTuple):
-    """`kind` is ``damage``, ``duplicate``, ``missing``, ``nonfinite``, ``width``, ``length`` or ``sidecar``."""
+    """`kind` is ``damage``, ``duplicate``, ``missing``, ``nonfinite``, ``width``, ``length``, ``speaker``
+    or ``sidecar``.
+    """
 
     kind: str
     key: str | None
@@ -169,6 +174,28 @@ def _unequal_lengths(inputs: Store, labels: Store) -> Iterator[Problem]:
             yield Problem("length", key, message)
 
 
+def _misfit_segments(recordings: Store | None, lines: Store | None) -> list[Problem]:
+    if recordings is None or lines is None:
+        return []
+    found = segmented(recordings, lines).read_each(
+        lambda record: None, lambda *failure: _unreadable(*failure)[0]
+    )
+    return _once_per_file(list(filter(None, found)))
+
+
+def _verify_folder(
+    folder: str, formats: Mapping[str, str | None], given: Options, executor: Executor | None
+) -> list[Problem]:
+    problems, tables = [], {}
+    for name, format in formats.items():
+        found, store = _verify_store((os.path.join(folder, name),), given._replace(format=format), executor)
+        problems += found
+        if store is not None:
+            tables[name] = store
+    problems += _misfit_segments(tables.get("wav.scp"), tables.get("segments"))
+    return problems + [Problem(*each) for each in disagreements(tables, has_segments="segments" in formats)]
+
+
 def verify(
     source: Any, *, executor: Executor | None = None, raw: Any = None, **options: Any
 ) -> list[Problem]:
@@ -176,11 +203,20 @@ def verify(
 
     `source` and `options` are as for `mmfeat.open`; the shards are read on `executor`. Of a ``.lst`` list both
     columns are read and compared, unless `column` names one; `raw` may then be a mapping, as for `open_joined`.
+    Of a Kaldi data folder each table is read, and they are compared with each other.
     """
     texts = as_texts(source)
     raws = raw if isinstance(raw, Mapping) else dict.fromkeys(COLUMNS, raw)
     given = make_options(**options, raw=raws.get(options.get("column") or "inputs"))
+    segments, given = given.segments, given._replace(segments=None)
+    if len(texts) == 1 and not (given.format or given.raw or segments) and (formats := tables_of(texts[0])):
+        return _verify_folder(texts[0], formats, given, executor)
     problems, inputs = _verify_store(texts, given, executor)
+    if segments is not None:
+        more, lines = _verify_store(
+            (segments,), make_options(format="tokens", index_dir=given.index_dir), executor
+        )
+        return problems + more + _misfit_segments(inputs, lines)
     if given.column or inputs is None or inputs.index.table.header.formats != ("lst",):
         return problems
     of_labels = make_options(**options | {"column": "labels", "raw": raws.get("labels")})

@@ -9,21 +9,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..errors import FormatError, MissingKeyError, UsageError
+from ..errors import FormatError, UsageError
 from ..formats import audio
 from ..formats.kaldi import text
 from ..formats.kaldi.kinds import WORD_KINDS
 from ..formats.listing import encode_key
 from ..locations import read_at
-from ..opening import open_with
+from ..opening import open_with, segmented
 from ..options import make_options
 from ..record import Readable, Value, writable
 from ..store import Store
 from ..streaming import for_one_pass, is_stream, values_of
 from .files import check_endian, open_like_kaldi, parse_specifier
-
-# As extract-segments does, clip an end that is up to so many seconds late.
-_MAX_OVERSHOOT = 0.5
 
 
 def _as_kaldiio(record: Readable, value: Value) -> Value:
@@ -112,25 +109,25 @@ class _Loader(Mapping[str, Any]):
 
     def __init__(self, table: _Table) -> None:
         self._table = table
-        self._keys = table.store
+        self._store = table.store
 
     def __getitem__(self, key: str) -> Any:
-        return _value(self._table.store.record(key))
+        return _value(self._store.record(key))
 
     def __contains__(self, key: object) -> bool:
-        return key in self._keys
+        return key in self._store
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
+        return iter(self._store)
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._store)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Loader, (self._table,)
 
     def in_order(self) -> Iterator[tuple[str, Any]]:
-        return self._table.store.copies(_value)
+        return self._store.copies(_value)
 
 
 class _SegmentLoader(_Loader):
@@ -138,42 +135,11 @@ class _SegmentLoader(_Loader):
 
     def __init__(self, table: _Table, segments: _Table) -> None:
         super().__init__(table)
-        self._segments, self._keys = segments, segments.store
-        self._last: tuple[str, Any] = ("", None)
+        self._segments = segments
+        self._store = segmented(table.store, segments.store)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _SegmentLoader, (self._table, self._segments)
-
-    def __getitem__(self, key: str) -> Any:
-        where = f"{self._keys.index.inputs.anchor}: the segment {key!r}"
-        try:
-            recording, begin, end, *channel = self._keys[key]
-            begin, end, channel = float(begin), float(end), [int(number) for number in channel]
-        except ValueError:
-            raise FormatError(f"{where} is not 'key recording start end [channel]'") from None
-        # Neighbouring segments share a recording, which may be the output of a slow command.
-        name, record = self._last
-        if name != recording:
-            if recording not in self._table.store:
-                raise MissingKeyError(f"{where} is of the recording {recording!r}, which the scp lacks")
-            self._last = _, record = recording, self._table.store.record(recording)
-        if not (rate := record.stored.meta().get("rate")):
-            raise UsageError(f"{where} is of {recording!r}, which is not audio")
-        seconds = record.length / rate
-        end = seconds if end == -1 else end
-        if (
-            not 0 <= begin <= min(end, seconds)
-            or not end <= seconds + _MAX_OVERSHOOT
-            or not all(0 <= c < record.stored.cols for c in channel)
-        ):
-            raise FormatError(
-                f"{where} lies outside its recording of {seconds:g} s and {record.stored.cols} channels"
-            )
-        samples = record.read(int(begin * rate + 0.5), min(record.length, int(end * rate + 0.5)), True)
-        return _as_kaldiio(record, samples[:, channel[0]].copy() if channel and samples.ndim > 1 else samples)
-
-    def in_order(self) -> Iterator[tuple[str, Any]]:
-        return iter(self.items())
 
 
 def _segments(segments: Any, separator: str | None) -> _Table:

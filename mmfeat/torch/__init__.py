@@ -7,7 +7,8 @@ from ..errors import require
 
 require("torch", "torch")
 
-from .dataset import Batch, Dataset, collate  # noqa: E402
+from .collating import Batch, collate  # noqa: E402
+from .dataset import Dataset  # noqa: E402
 from .sampler import BucketSampler  # noqa: E402
 
 __all__ = ["Batch", "BucketSampler", "Dataset", "collate"]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -11,51 +11,21 @@ import torch
 from .. import kernels
 from ..batch import Request
 from ..errors import UsageError
-from ..joining import Join
+from ..joining import Column, Join
+from ..opening import as_store
+from ..options import Path
 from ..store import Store
-from .handover import Fields
+from ..transforms.base import whole_number
+from .ahead import ReadAhead
+from .collating import Batch, Item, lengths_name, stack_items
+from .crops import Crops, Draws, check_lengths, in_step
+from .fields import IGNORED_LABEL, Arrays, field_of
+from .sampler import Position, Positions
 
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
-class Positions(list[int]):
-    """A batch of positions that knows its epoch, so that workers which outlive an epoch crop anew."""
-
-    epoch = 0
-
-
-class Batch(Sequence[dict[str, Any]]):
-    """Records that were decoded together. `collate` takes their `fields` as they are.
-
-    As a sequence it gives each record, padded, so PyTorch's default collation works too, for one more copy.
-    """
-
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self.fields = fields
-
-    def __len__(self) -> int:
-        return len(self.fields["keys"])
-
-    def __getitem__(self, index: Any) -> Any:
-        return {"key" if name == "keys" else name: values[index] for name, values in self.fields.items()}
-
-
-def collate(batch: Batch) -> dict[str, Any]:
-    """The `collate_fn` for a `Dataset`.
-
-    It gives `keys`, and for each store of a join its tensor (a list for text) and `<name>_lengths`. A lone
-    store gives `data` and `lengths`. With crops there are also `starts`.
-    """
-    if not isinstance(batch, Batch):
-        raise UsageError(
-            "collate needs a Dataset itself; open several sources as one store rather than concatenate"
-        )
-    return Fields(batch.fields)
-
-
-def _mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function: well-spread bits from a counter, with no generator to carry around."""
-    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> 31
+Pad = float | Literal["repeat"]
 
 
 class Dataset(torch.utils.data.Dataset):
@@ -64,107 +34,145 @@ class Dataset(torch.utils.data.Dataset):
     Parameters
     ----------
     store
-        A store or a join.
+        A store, a join, a path or a mapping of arrays.
     frames
-        Take a random crop of so many rows from each record; shorter records are padded. A crop depends
-        only on `seed`, the epoch and the position.
+        Take a random crop of so many rows from each record, anew on each draw; shorter records are padded.
     crop
         Which stores of a join are cropped together, such as features and their alignments. By default
-        those of equal lengths; a store whose lengths vary otherwise is an error.
+        those of equal lengths and those in `periods`; a store whose lengths vary otherwise is an error.
+    periods
+        For a store at a lower rate, how many of the first store's rows one of its rows covers.
     pad
-        What pads the batch: one number, or one for each store by name.
+        What pads the batch: a number or ``"repeat"``, for all stores or for each by name. The default is 0,
+        and for the integer labels of a join -100, which `cross_entropy` ignores.
     dtype
         The NumPy dtype to read reals as.
+    transform
+        Called with each record's dict after the crop and before the padding. It gives the dict to use.
     """
 
     def __init__(
         self,
-        store: Store | Join,
+        store: Store | Join | Path | Mapping[str, Any],
         *,
         frames: int | None = None,
         crop: Sequence[str] | None = None,
+        periods: Mapping[str, int] | None = None,
         seed: int = 0,
-        pad: float | Mapping[str, float] = 0,
-        dtype: Any = None,
+        pad: Pad | Mapping[str, Pad] | None = None,
+        dtype: DTypeLike | None = None,
+        transform: Callable[[Item], Item] | None = None,
     ) -> None:
-        self.stores = dict(store.stores) if isinstance(store, Join) else {"data": store}
-        self.frames, self.seed, self.dtype = frames, seed, dtype
-        self._parts = self.stores
-        self._first = next(iter(self._parts.values()))
-        self._pads = pad if isinstance(pad, Mapping) else dict.fromkeys(self.stores, pad)
-        if unknown := {*self._pads, *(crop or ())} - self.stores.keys():
+        self.stores: dict[str, Store | Column] = (
+            dict(store.stores) if isinstance(store, Join) else {"data": as_store(store)}
+        )
+        self.frames = None if frames is None else whole_number("frames", frames, 1)
+        self.seed, self.dtype, self.transform = seed, dtype, transform
+        periods = {
+            name: whole_number(f"periods[{name!r}]", each, 1) for name, each in (periods or {}).items()
+        }
+        named = {*(pad if isinstance(pad, Mapping) else ()), *(crop or ()), *periods}
+        if unknown := named - self.stores.keys():
             raise UsageError(f"there is no store {min(unknown)!r}; the stores are {', '.join(self.stores)}")
-        if frames is not None and frames < 1:
-            raise UsageError(f"frames={frames} must be positive")
-        # In shared memory, so that `set_epoch` reaches persistent workers.
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
-        models = {name: each.record(each.key_at(0)) for name, each in self._parts.items() if len(each)}
-        self._reals = {name for name, place in models.items() if place.dtype.kind == "f"}
-        self._text = {name for name, place in models.items() if not place.is_array}
-        self._cropped: Sequence[str] = ()
-        if frames is not None:
-            timed = [name for name, place in models.items() if place.is_array and place.shape]
-            self._cropped = crop or self._in_step(timed)
-            for name in self._cropped:
-                self._parts[name].lengths  # noqa: B018  # Here, once, rather than in every worker.
+        self._keys = as_store(next(iter(self.stores.values())))
+        self._fields = {name: field_of(name, member, self._keys) for name, member in self.stores.items()}
+        self._crops = self._plan_crops(crop, periods) if len(self) else None
+        self._plan_padding(pad)
+        self._draws, self._ahead = Draws(seed), ReadAhead[Batch]()
         for name in "decode", "lookup", "reading":
             kernels.load(name)
+        for each in self.stores.values():  # A first read loads the kernels of its transforms.
+            if isinstance(each, Store) and each.transforms and len(each):
+                each[each.key_at(0)]
 
-    def _in_step(self, names: list[str]) -> list[str]:
-        """The stores as long as the first of `names`. Any other must be of one size, as embeddings are."""
-        if len(names) < 2:
-            return names
-        lengths = {name: self.stores[name].lengths for name in names}
-        varying = [name for name in names if np.ptp(lengths[name])]
-        model = (varying or names)[0]
-        for name in varying:
-            if len(differing := np.flatnonzero(lengths[name] != lengths[model])):
-                at = int(differing[0])
-                raise UsageError(
-                    f"{self._first.key_at(at)!r} has {lengths[model][at]} rows in {model} but {lengths[name][at]} "
-                    f"in {name}, so they cannot be cropped in step; say which stores to crop with crop="
+    def _plan_crops(self, crop: Sequence[str] | None, periods: Mapping[str, int]) -> Crops | None:
+        if self.frames is None and not periods:
+            return None
+        arrays = {name: field for name, field in self._fields.items() if isinstance(field, Arrays)}
+        names = in_step(arrays, crop, periods)
+        for name in names[1:]:
+            is_stated = name in periods or name in (crop or ())
+            if is_stated or self.frames is not None:
+                check_lengths(arrays[names[0]], arrays[name], periods.get(name, 1), is_stated=is_stated)
+        if self.frames is None or not names:
+            return None
+        return Crops(self.frames, {name: periods.get(name, 1) for name in names}, arrays)
+
+    def _plan_padding(self, pad: Pad | Mapping[str, Pad] | None) -> None:
+        cropped = self._crops.periods if self._crops else {}
+        self._pads: dict[str, float] = {}
+        self._repeated: set[str] = set()
+        for number, (name, field) in enumerate(self._fields.items()):
+            given = pad.get(name) if isinstance(pad, Mapping) else pad
+            if isinstance(given, str):
+                if given != "repeat":
+                    raise UsageError(f"pad={given!r} is neither a number nor 'repeat'")
+                if name in cropped:
+                    self._repeated.add(name)
+                elif self.frames is None or isinstance(pad, Mapping):
+                    raise UsageError(
+                        f"pad='repeat' fills crops, and {name} is not cropped; see frames= and crop="
+                    )
+                given = None
+            if isinstance(field, Arrays):
+                self._pads[name] = (
+                    given if given is not None else IGNORED_LABEL if number and field.is_label else 0
                 )
-        return [name for name in names if np.array_equal(lengths[name], lengths[model])]
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the crops. `BucketSampler`'s batches carry their own epoch, unless they pass a `Subset`."""
-        self._epoch.fill_(epoch)
+        """Take the crops from `seed` and this epoch rather than from PyTorch's generator.
+
+        `BucketSampler`'s batches carry their own epoch, unless they pass a wrapper such as `Subset`.
+        """
+        self._draws.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self._first)
+        return len(self._keys)
 
-    def _starts(self, positions: np.ndarray, epoch: int) -> np.ndarray:
-        part = self._parts[self._cropped[0]]
-        heights = part.lengths[positions]
-        salt = _mix(_mix(np.array([self.seed % 2**64], np.uint64) + np.uint64(1)) + np.uint64(epoch))
-        choices = np.maximum(heights - self.frames, 0).astype(np.uint64) + np.uint64(1)
-        return (_mix(_mix(positions.astype(np.uint64)) ^ salt) % choices).astype(np.int64)
-
-    def __getitems__(self, indices: Sequence[int]) -> Batch:
-        positions = np.asarray(indices, np.int64)
-        if len(positions) and not -len(self) <= positions.min() <= positions.max() < len(self):
-            raise IndexError(f"a position is outside a dataset of {len(self)} records")
-        positions = positions % (len(self) or 1)
-        first = self._first
-        batch: dict[str, Any] = {"keys": first.index.whole().names(first.selection.take(positions))}
-        starts = None
-        if self._cropped:
-            starts = self._starts(
-                positions, indices.epoch if isinstance(indices, Positions) else int(self._epoch)
-            )
+    def _read(self, indices: Sequence[int]) -> Batch:
+        positions, count = np.asarray(indices, np.int64), len(self)
+        if len(positions) and not -count <= positions.min() <= positions.max() < count:
+            raise IndexError(f"a position is outside a dataset of {count} records")
+        positions, crops = positions % (count or 1), self._crops
+        keys = self._keys.index.whole().names(self._keys.selection.take(positions))
+        batch: dict[str, Any] = {"keys": keys}
+        if crops:
+            epoch = indices.epoch if isinstance(indices, Positions) else None
+            starts = crops.starts(positions, self._draws.bits(positions, epoch))
             batch["starts"] = torch.from_numpy(starts)
-        for name, part in self._parts.items():
-            if name in self._text:
-                batch[name] = [part[key] for key in batch["keys"]]
+        for name, field in self._fields.items():
+            if not isinstance(field, Arrays):
+                batch[name] = field.batch(positions, keys)
                 continue
-            window = (starts, self.frames) if name in self._cropped else (None, None)
-            dtype = self.dtype if name in self._reals else None
-            request = Request(*window, self._pads.get(name, 0), dtype)
-            data, lengths = part.batch_of_rows(part.selection.take(positions), request)
-            batch[name] = torch.from_numpy(data)
-            batch["lengths" if name == "data" else f"{name}_lengths"] = torch.from_numpy(lengths)
-        return Batch(batch)
+            request = Request(pad=self._pads[name], dtype=field.dtype(self.dtype))
+            if crops and name in crops.periods:
+                request = request._replace(starts=starts // crops.periods[name], frames=crops.rows(name))
+            values, lengths = field.batch(positions, request)
+            if crops and name in self._repeated:
+                lengths[crops.repeat(name, values, positions)] = crops.rows(name)
+            batch[name], batch[lengths_name(name)] = torch.from_numpy(values), torch.from_numpy(lengths)
+        return Batch(batch, self._pads)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def _transformed(self, batch: Batch) -> Batch:
+        if self.transform is None:
+            return batch
+        items = [self.transform(batch.item(i, padded=False)) for i in range(len(batch))]
+        for key, item in zip(batch.fields["keys"], items, strict=True):
+            if not isinstance(item, Mapping):
+                raise UsageError(
+                    f"transform= gave {type(item).__name__} for {key!r}, and must give the record's dict"
+                )
+        least_rows = {name: self._crops.rows(name) for name in self._crops.periods} if self._crops else {}
+        return Batch(stack_items(items, least_rows), self._pads)
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Item]:
+        if type(self).__getitem__ is not Dataset.__getitem__:  # A subclass wants to see each record.
+            return [self[index] for index in (indices.each() if isinstance(indices, Positions) else indices)]
+        if isinstance(indices, Positions):
+            return self._transformed(self._ahead.read(self._read, indices))
+        return self._transformed(self._read(indices))
+
+    def __getitem__(self, index: int) -> Item:
         """One record, with the fields that `collate` gives and `key` for `keys`."""
-        return self.__getitems__([index])[0]
+        indices = Positions([index], index.epoch) if isinstance(index, Position) else [index]
+        return self._transformed(self._read(indices))[0]

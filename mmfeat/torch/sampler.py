@@ -2,22 +2,64 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import UsageError
-from .dataset import Positions
+
+# A batch knows so many of those after it, which is enough for a loader with as many workers to read ahead.
+_FORESEEN = 16
+
+
+class Position(int):
+    """A position that knows its epoch."""
+
+    epoch = 0
+
+
+class Positions(list[int]):
+    """A batch of positions that knows its epoch, so that workers which outlive an epoch crop anew."""
+
+    def __init__(self, positions: Iterable[int], epoch: int, following: Sequence[bytes] = ()) -> None:
+        """`following` has this rank's next batches, each as uint32, since bytes are quick to pickle."""
+        super().__init__(positions)
+        self.epoch, self._following = epoch, following
+
+    def later(self, steps: int) -> Positions | None:
+        if steps > len(self._following):
+            return None
+        return Positions(np.frombuffer(self._following[steps - 1], np.uint32).tolist(), self.epoch)
+
+    def is_same(self, other: Positions) -> bool:
+        return self.epoch == other.epoch and self == other
+
+    def each(self) -> Iterator[Position]:
+        for position in map(Position, self):
+            position.epoch = self.epoch
+            yield position
+
+
+def _is_shared_out_by(caller: FrameType) -> bool:
+    """Whether the caller is Accelerate's wrapper, which itself gives each rank every nth batch.
+
+    It tells its sampler nothing, and sharing the batches twice would drop most of each epoch.
+    """
+    return caller.f_code.co_qualname.startswith("BatchSamplerShard.")
 
 
 class BucketSampler(torch.utils.data.Sampler):
     """Batches of records of like length, for a `DataLoader`'s `batch_sampler`.
 
-    The batches depend only on the arguments and the epoch. Every rank gets the same number of them, and
-    every record is in exactly one.
+    The batches depend only on the arguments and the epoch, which each pass advances. Every rank gets
+    the same number of them, and every record is in exactly one.
 
     Parameters
     ----------
@@ -30,7 +72,7 @@ class BucketSampler(torch.utils.data.Sampler):
     frames
         The dataset's crop, if it has one; every record then counts as that long.
     rank, world_size
-        By default those of `torch.distributed`, if it is initialised.
+        By default those of `torch.distributed`, if it is initialised by the time of a pass.
     """
 
     def __init__(
@@ -45,11 +87,7 @@ class BucketSampler(torch.utils.data.Sampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self.rank = rank if rank is not None else torch.distributed.get_rank() if distributed else 0
-        self.world_size = (
-            world_size if world_size is not None else torch.distributed.get_world_size() if distributed else 1
-        )
+        self._rank, self._world_size = rank, world_size
         lengths = np.asarray(lengths) if frames is None else np.full(len(lengths), frames)
         if not 0 <= self.rank < self.world_size or max_frames < 1 or (max_size is not None and max_size < 1):
             raise UsageError("rank must be from 0 to world_size - 1, and max_frames and max_size positive")
@@ -60,47 +98,103 @@ class BucketSampler(torch.utils.data.Sampler):
             )
         self.max_frames, self.max_size, self.shuffle, self.seed = max_frames, max_size, shuffle, seed
         self.epoch = self._start = 0
+        self._is_spent = False
+        """Whether the next pass moves on to the next epoch."""
+        self._choice: object | None = None
+        """Stands for the call of `set_epoch` that is in force."""
         # Lengths within about 2% share a bucket, so that batches differ from one epoch to the next.
         self._buckets = np.ceil(np.log(np.maximum(lengths, 1)) / math.log(1.02)).astype(np.int16)
         ceilings = np.zeros(self._buckets.max(initial=0) + 1, np.int64)
         np.maximum.at(ceilings, self._buckets, lengths)
-        bounds = self._cut(np.repeat(ceilings, np.bincount(self._buckets, minlength=1))[::-1])
-        # Ranks take neighbouring batches at each step, so that none waits long for another.
-        self._bounds = np.array(bounds, np.int64).reshape(-1, self.world_size, 2)[:, self.rank]
+        self._bounds = self._cut(np.repeat(ceilings, np.bincount(self._buckets, minlength=1))[::-1])
+        self._steps()
 
-    def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Choose the epoch. To resume, `start` is how many of its batches this rank has trained on."""
-        if start < 0:
+    # A trainer may start its processes after the sampler has been made, so these are looked up at each use.
+
+    @property
+    def rank(self) -> int:
+        if self._rank is not None:
+            return self._rank
+        return torch.distributed.get_rank() if _is_distributed() else 0
+
+    @property
+    def world_size(self) -> int:
+        if self._world_size is not None:
+            return self._world_size
+        return torch.distributed.get_world_size() if _is_distributed() else 1
+
+    @property
+    def sampler(self) -> BucketSampler:
+        """Lightning and Accelerate look for `set_epoch` on a batch sampler's `sampler`."""
+        return self
+
+    def set_epoch(self, epoch: int, start: int | None = None) -> None:
+        """Choose the next pass's epoch. To resume, `start` is how many of its batches this rank has trained on."""
+        if start is not None and start < 0:
             raise UsageError(f"start={start} cannot be negative")
-        self.epoch, self._start = epoch, start
+        if start is None:  # A trainer that states the epoch again must not undo a resumption.
+            start = self._start if epoch == self.epoch and not self._is_spent else 0
+        self.epoch, self._start, self._is_spent, self._choice = epoch, start, False, object()
 
-    def _cut(self, lengths: np.ndarray) -> list[tuple[int, int]]:
-        """Cut records, longest first, into batches, as many as the ranks can share evenly."""
+    def _cut(self, lengths: np.ndarray) -> np.ndarray:
+        """Cut records, longest first, into batches: the first record of each, and its end."""
         bounds, at = [], 0
         while at < len(lengths):
             size = min(self.max_frames // max(1, int(lengths[at])), self.max_size or len(lengths))
             bounds.append((at, at := min(len(lengths), at + size)))
-        while len(bounds) % self.world_size:
-            largest = max(range(len(bounds)), key=lambda i: bounds[i][1] - bounds[i][0])
+        return np.array(bounds, np.int64).reshape(-1, 2)
+
+    def _steps(self) -> np.ndarray:
+        """The bounds by step and rank. Ranks take neighbouring batches, so that none waits long for another."""
+        bounds, ranks = self._bounds, self.world_size
+        while len(bounds) % ranks:
+            largest = int((bounds[:, 1] - bounds[:, 0]).argmax())
             low, high = bounds[largest]
             if high - low < 2:
                 raise UsageError(
-                    f"{len(lengths)} batches of one record cannot be shared evenly by {self.world_size} ranks"
+                    f"{len(bounds)} batches of one record cannot be shared evenly by {ranks} ranks"
                 )
-            bounds[largest : largest + 1] = (low, (low + high) // 2), ((low + high) // 2, high)
-        return bounds
+            halves = [(low, (low + high) // 2), ((low + high) // 2, high)]
+            bounds = np.concatenate([bounds[:largest], halves, bounds[largest + 1 :]])
+        return bounds.reshape(-1, ranks, 2)
 
     def __len__(self) -> int:
-        return max(0, len(self._bounds) - self._start)
+        steps = self._steps()
+        count = max(0, len(steps) - self._start)
+        return count * steps.shape[1] if _is_shared_out_by(sys._getframe(1)) else count
 
     def __iter__(self) -> Iterator[list[int]]:
-        # A generator, so that none of this exists yet when the loader forks its workers.
-        epoch, count = self.epoch, len(self._buckets)
+        caller = sys._getframe(1)
+        is_loader = caller.f_globals.get("__name__", "").startswith(("torch.", "accelerate."))
+        return self._batches(for_all_ranks=_is_shared_out_by(caller), is_loader=is_loader)
+
+    def _batches(self, *, for_all_ranks: bool, is_loader: bool) -> Iterator[Positions]:
+        # A generator, so that none of this exists yet when the loader forks its workers, and so that an
+        # iterator which the loader makes and drops is no pass.
+        if self._is_spent:
+            self.epoch, self._start, self._choice = self.epoch + 1, 0, None
+        choice = self._choice
+        self._is_spent = choice is None
+        epoch, start, count = self.epoch, self._start, len(self._buckets)
         random = np.random.default_rng([self.seed % 2**64, epoch])
         order = random.permutation(count) if self.shuffle else np.arange(count)
-        order = order[np.argsort(-self._buckets[order], kind="stable")]
-        bounds = random.permutation(self._bounds) if self.shuffle else self._bounds
-        for low, high in bounds[self._start :]:
-            positions = Positions(order[low:high].tolist())
-            positions.epoch = epoch
-            yield positions
+        order = order[np.argsort(-self._buckets[order], kind="stable")].astype(np.uint32)
+        steps = (random.permutation(self._steps()) if self.shuffle else self._steps())[start:]
+        ranks = range(steps.shape[1]) if for_all_ranks else [self.rank]
+        for batches in zip(*(_with_following(order, steps[:, rank], epoch) for rank in ranks), strict=True):
+            yield from batches
+        # A chosen epoch lasts until a loader has been through it, so that a look at it spoils no resumption.
+        if is_loader and self._choice is choice:
+            self._is_spent, self._start = True, 0
+
+
+def _with_following(order: np.ndarray, bounds: np.ndarray, epoch: int) -> Iterator[Positions]:
+    packed = (order[low:high].tobytes() for low, high in bounds)
+    window = collections.deque(itertools.islice(packed, _FORESEEN))
+    while window:
+        window.extend(itertools.islice(packed, 1))
+        yield Positions(np.frombuffer(window.popleft(), np.uint32).tolist(), epoch, tuple(window))
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -49,11 +49,12 @@ class Part(Transformed):
         super().__init__(input, (len(rows), *inner), input.dtype)
         self._top, self._cols = rows.start, cols
 
-    def needs(self, start: int, stop: int) -> tuple[int, int]:
-        return self._top + start, self._top + stop
+    @property
+    def is_audio(self) -> bool:
+        return self.input.is_audio
 
     def read(self, start: int, stop: int, copy: bool = False) -> Value:
-        values = self.input.read(*self.needs(start, stop), copy)
+        values = self.input.read(self._top + start, self._top + stop, copy)
         if self._cols is None:
             return values
         values = sliced(values, (slice(None), self._cols))
@@ -63,7 +64,7 @@ class Part(Transformed):
         if self._cols is None:
             self.input.fill(out, self._top + start)
         else:
-            super().fill(out, start)
+            np.copyto(out, self.read(start, start + len(out), True), "same_kind")
 
 
 def with_range(record: Record, bounds: Sequence[int]) -> Readable:

@@ -55,7 +55,7 @@ def archive_record(
         if stored.codec.is_text and not data.endswith(b"\n"):
             data += b"\n"
         return Layout(stored.codec, len(data), stored.rows, stored.cols), [data]
-    array, meta = array_of(record, dtype), stored.meta()
+    array, meta = array_of(record, dtype), record.meta()
     try:
         if stored.codec.kind in ("pairs", "real-pairs", "posterior"):
             raise UsageError(f"is a {stored.codec.name} record, which can only be copied as it is")

@@ -1,0 +1,109 @@
+"""Utterances cut from recordings, as by Kaldi's ``extract-segments``.
+
+A store with `segments=` is the store of the segments file, whose lines this transform turns into audio.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import FormatError, MissingKeyError, UsageError
+from ..record import Readable, whole_copy
+from .base import Records, Transform
+from .ranges import Part
+
+# As extract-segments does, clip an end that is up to so many seconds late.
+_MAX_OVERSHOOT = 0.5
+
+
+class Recording(NamedTuple):
+    """What a segment must fit into."""
+
+    length: int
+    channels: int
+    rate: int
+
+    @classmethod
+    def of(cls, record: Readable) -> Recording:
+        if not (record.is_audio and (rate := record.meta().get("rate"))):
+            raise UsageError(
+                f"{record.stored.source.path}: {record.key!r} is not audio, so it has no segments"
+            )
+        return cls(record.length, record.shape[1] if len(record.shape) > 1 else 1, rate)
+
+
+class Segment(NamedTuple):
+    """A line of a segments file. The times are in seconds."""
+
+    path: str
+    key: str
+    recording: str
+    start: float
+    end: float
+    channel: int | None
+
+    @classmethod
+    def of(cls, line: Readable) -> Segment:
+        path = line.stored.source.path
+        try:
+            recording, start, end, *rest = whole_copy(line)
+            (channel,) = map(int, rest) if rest else [None]
+            return cls(path, line.key, recording, float(start), float(end), channel)
+        except ValueError:
+            raise FormatError(
+                f"{path}: the segment {line.key!r} is not 'key recording start end [channel]'"
+            ) from None
+
+    def samples(self, recording: Recording) -> range:
+        length, channels, rate = recording
+        seconds = length / rate
+        end = seconds if self.end == -1 else self.end
+        fits = 0 <= self.start <= min(end, seconds) and end <= seconds + _MAX_OVERSHOOT
+        if not (fits and 0 <= (self.channel or 0) < channels):
+            raise FormatError(
+                f"{self.path}: the segment {self.key!r} lies outside its recording {self.recording!r} "
+                f"of {seconds:g} s and {channels} channels"
+            )
+        return range(int(self.start * rate + 0.5), min(length, int(end * rate + 0.5)))
+
+
+class Segments(Transform):
+    """From a line of a segments file to that part of its recording."""
+
+    def __init__(self, recordings: Records) -> None:
+        self.recordings = recordings
+        self._last: tuple[Readable, Recording] | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Segments, (self.recordings,)
+
+    def _require(self, segment: Segment) -> None:
+        if segment.recording not in self.recordings:
+            raise MissingKeyError(
+                f"{segment.path}: the segment {segment.key!r} is of the recording {segment.recording!r}, "
+                f"which {self.recordings.name} lacks"
+            )
+
+    def apply(self, record: Readable) -> Readable:
+        segment, last = Segment.of(record), self._last
+        # Neighbouring segments share a recording, which may be the output of a slow command.
+        if last is None or last[0].key != segment.recording:
+            self._require(segment)
+            audio = self.recordings.record(segment.recording, keep=True)
+            self._last = last = audio, Recording.of(audio)
+        audio, recording = last
+        part = Part(audio, segment.samples(recording), segment.channel if len(audio.shape) > 1 else None)
+        part.key = segment.key
+        return part
+
+    def lengths(self, input: Records) -> np.ndarray:
+        names: dict[str, None] = {}
+        for segment in input.read_each(Segment.of):
+            if segment.recording not in names:
+                self._require(segment)
+                names[segment.recording] = None
+        found = dict(zip(names, self.recordings.subset(names).read_each(Recording.of), strict=True))
+        samples = (segment.samples(found[segment.recording]) for segment in input.read_each(Segment.of))
+        return np.fromiter(map(len, samples), np.int64, len(input))

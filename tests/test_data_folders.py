@@ -1,0 +1,122 @@
+"""Segments, and Kaldi's data folders as a whole."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builders import reals, wave_record, write_ark
+from numpy.testing import assert_array_equal
+
+import mmfeat
+from mmfeat.cli import main
+
+SAMPLES = np.random.default_rng(0).integers(-9999, 9999, (16000, 2)).astype("i2")
+TABLES = {
+    "wav.scp": "mono mono.wav\nstereo stereo.wav\n",
+    "segments": "a mono 0.10007 0.75\nb stereo 0.5 -1 1\nc mono 1.5 2.2\n",
+    "utt2spk": "a anna\nb ben\nc anna\n",
+    "spk2utt": "anna a c\nben b\n",
+    "text": "a one\nb two words\nc three\n",
+}
+
+
+@pytest.fixture
+def folder():
+    Path("mono.wav").write_bytes(wave_record(SAMPLES[:, 0].copy(), 8000))
+    Path("stereo.wav").write_bytes(wave_record(SAMPLES, 8000))
+    Path("data").mkdir()
+    for name, text in TABLES.items():
+        Path("data", name).write_text(text)
+    return Path("data")
+
+
+@pytest.fixture
+def with_features(folder):
+    write_ark("feats.ark", {key: reals(5, 3) for key in "abc"}, "data/feats.scp")
+    write_ark("vad.ark", {key: np.ones(5, "f4") for key in "abc"}, "data/vad.scp")
+    return folder
+
+
+@pytest.fixture
+def utterances(folder):
+    return mmfeat.open("data/wav.scp", segments="data/segments")
+
+
+def test_segments_are_those_of_extract_segments(kaldi, utterances):
+    kaldi("extract-segments", "scp:data/wav.scp", "data/segments", "ark:theirs.ark")
+    mmfeat.convert(utterances, "ours.ark")
+    assert Path("ours.ark").read_bytes() == Path("theirs.ark").read_bytes()
+    assert utterances.lengths.tolist() == mmfeat.open("theirs.ark").lengths.tolist()
+
+
+def test_segments_in_crops_and_batches(utterances):
+    batch, _ = pickle.loads(pickle.dumps(utterances)).batch(["b", "c"], starts=10, frames=50)
+    assert_array_equal(batch, [SAMPLES[4010:4060, 1], SAMPLES[12010:12060, 0]])
+
+
+def test_segments_are_audio(utterances):
+    assert utterances.info("b").meta == {"rate": 8000}
+    assert mmfeat.stats(utterances).count == utterances.lengths.sum()
+
+
+def test_segments_in_a_stream(folder):
+    assert_array_equal(dict(mmfeat.stream("data/wav.scp", segments="data/segments"))["b"], SAMPLES[4000:, 1])
+
+
+def test_segments_of_a_commands_output(folder):
+    Path("data/wav.scp").write_text("mono cat mono.wav |\nstereo cat stereo.wav |\n")
+    store = mmfeat.open("data/wav.scp", segments="data/segments", allow_pipes=True)
+    assert store.lengths.tolist() == [len(value) for value in store.values()] == [5199, 12000, 4000]
+
+
+def test_segments_on_the_command_line(folder, capfd):
+    for command in "index", "verify", "ls":
+        assert not main([command, "data/wav.scp", "--segments", "data/segments"])
+    assert [line.split()[1] for line in capfd.readouterr().out.splitlines()] == ["5199", "12000", "4000"]
+
+
+@pytest.mark.parametrize(
+    "line", ["mono 1 3", "mono 1 0.5", "mono 0 1 1", "mono 0", "mono nan 1", "other 0 1"]
+)
+def test_a_bad_segment_is_named_by_lengths(folder, line):
+    Path("data/segments").write_text(f"bad {line}\n")
+    with pytest.raises(mmfeat.Error, match="segments: the segment 'bad'"):
+        mmfeat.open("data/wav.scp", segments="data/segments").lengths  # noqa: B018
+
+
+def test_a_folder_with_only_audio(folder):
+    assert_array_equal(mmfeat.open_joined(folder)["b"]["wav"], SAMPLES[4000:, 1])
+
+
+def test_further_tables_by_name(with_features):
+    joined = mmfeat.open_joined(with_features, tables=["vad.scp", "wav"])
+    assert list(joined["a"]) == ["feats", "utt2spk", "text", "vad", "wav"]
+
+
+def test_a_mapping_follows_its_join(folder):
+    joined = mmfeat.join(speaker="data/utt2spk", age={"c": 3, "a": 1, "z": 0}, intersect=True)
+    assert dict(joined.subset(np.array([False, True])).stores["age"]) == {"c": 3}
+
+
+def test_a_sound_folder_has_no_problem(with_features):
+    assert mmfeat.verify(with_features) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("text", "a one\nc three\n", ("missing", "b")),
+        ("text", TABLES["text"] + "d four\n", ("missing", "d")),
+        ("utt2num_frames", "a 5\nb 6\nc 5\n", ("length", "b")),
+        ("vad.scp", "a short.ark:2\nb vad.ark:34\nc vad.ark:66\n", ("length", "a")),
+        ("spk2utt", "anna a\nben b c\n", ("speaker", "c")),
+        ("spk2utt", "anna a\nben b\n", ("missing", "c")),
+        ("spk2gender", "anna f\n", ("missing", "ben")),
+        ("segments", TABLES["segments"].replace("2.2", "9"), ("damage", "c")),
+    ],
+)
+def test_tables_that_disagree(with_features, name, text, expected):
+    write_ark("short.ark", {"a": np.ones(4, "f4")})
+    (with_features / name).write_text(text)
+    assert [problem[:2] for problem in mmfeat.verify(with_features)] == [expected]
