@@ -9,10 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .errors import StaleIndexError, require
-from .locations import read_at
+from .cuts import Chunks, stale
+from .errors import Damage, FormatError, StaleIndexError, require
+from .formats import lilcom
+from .formats.listing import encode_key
+from .formats.manifests import chunk_sizes
+from .locations import read_at, read_file
 from .opening import as_store
 from .outputs import read_array
+from .record import Record
+from .storage.source import Source
 from .store import Store
 
 if TYPE_CHECKING:
@@ -20,7 +26,7 @@ if TYPE_CHECKING:
 else:
     backends = require("lhotse.features.io", "lhotse")
 
-__all__ = ["MmfeatReader", "serve_kaldi_manifests"]
+__all__ = ["MmfeatReader", "serve_kaldi_manifests", "serve_lilcom_manifests"]
 
 _LOCATION = re.compile(r".*(?::\d+|\]|\|)\Z", re.DOTALL)
 
@@ -74,3 +80,53 @@ def serve_kaldi_manifests(*_: object) -> None:
     It lasts for this process and its forks. For spawned workers, pass it as `worker_init_fn`.
     """
     backends.register_reader(_KaldiReader)
+
+
+def _chunks(source: Source, key: str) -> Chunks:
+    """The record of a key of `lilcom_chunky`. Lhotse does not pass its shape, so its last stream must tell."""
+    try:
+        offset, sizes = chunk_sizes(encode_key(key))
+    except Damage as damage:
+        raise FormatError(f"{source.path}: a cut {damage}") from None
+    last = offset + sum(sizes[:-1])
+    try:
+        shape = lilcom.shape_of(source.peek(last, lilcom.MAX_HEADER))
+        if shape is None or not 0 < shape[0] <= lilcom.CHUNK_ROWS:
+            raise Damage("has no lilcom stream of a chunk's size where one should start")
+        layout = lilcom.layout_of((lilcom.CHUNK_ROWS * (len(sizes) - 1) + shape[0], *shape[1:]), sum(sizes))
+    except Damage as damage:
+        raise stale(source.path, key[:80], last, damage) from None
+    return Chunks(Record(key[:80], source, offset, *layout, 0, 0, b"", None), sizes)
+
+
+class _ChunkyReader(MmfeatReader):
+    """Stands in for Lhotse's reader of `lilcom_chunky`."""
+
+    name = "lilcom_chunky"
+
+    def read(
+        self, key: str, left_offset_frames: int = 0, right_offset_frames: int | None = None
+    ) -> np.ndarray:
+        rows = left_offset_frames, right_offset_frames
+        return read_file(self.storage_path, lambda source: read_array(_chunks(source, key), *rows))
+
+
+class _LilcomFilesReader(MmfeatReader):
+    """Stands in for Lhotse's reader of `lilcom_files`."""
+
+    name = "lilcom_files"
+
+    def read(
+        self, key: str, left_offset_frames: int = 0, right_offset_frames: int | None = None
+    ) -> np.ndarray:
+        path, rows = f"{self.storage_path}/{key.lstrip('/')}", (left_offset_frames, right_offset_frames)
+        return read_at(path, lambda record: read_array(record, *rows))
+
+
+def serve_lilcom_manifests(*_: object) -> None:
+    """Read `lilcom_chunky` and `lilcom_files` features through mmfeat, with the same bits as lilcom gives.
+
+    It lasts for this process and its forks. For spawned workers, pass it as `worker_init_fn`.
+    """
+    backends.register_reader(_ChunkyReader)
+    backends.register_reader(_LilcomFilesReader)

@@ -18,6 +18,7 @@ from .options import absolute, make_options
 from .record import Readable, Record
 from .storage.pipe import run_command
 from .storage.pool import MAX_OPEN
+from .storage.source import Source
 from .transforms.ranges import with_range
 
 Result = TypeVar("Result")
@@ -62,9 +63,18 @@ def read_at(
         return read(_locate(Judge(run_command(path[:-1].rstrip(), None), options), key, 0, bounds, location))
     front, _, digits = path.rpartition(":")
     path, offset = (front, int(digits)) if front and digits.isdecimal() else (path, 0)
+    return _with_judge(path, renamed, lambda judge: read(_locate(judge, key, offset, bounds, location)))
+
+
+def read_file(path: str, read: Callable[[Source], Result]) -> Result:
+    """`read(source)` of a file, which stays open for the next call."""
+    return _with_judge(path, False, lambda judge: read(judge.source))
+
+
+def _with_judge(path: str, renamed: bool, use: Callable[[Judge], Result]) -> Result:
     path = path if path.startswith("/") else f"{os.getcwd()}/{path}"
     try:
-        return read(_locate(_judge_of(path, renamed), key, offset, bounds, location))
+        return use(_judge_of(path, renamed))
     except StaleIndexError:  # A location names a file and no version of it, so a new one is simply opened.
         _judge_of.cache_clear()
-        return read(_locate(_judge_of(path, renamed), key, offset, bounds, location))
+        return use(_judge_of(path, renamed))

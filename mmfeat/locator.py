@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+from .cuts import Cuts
+from .errors import FormatError, StaleIndexError
+from .formats.listing import encode_key
 from .indexing.archives import Archives, Moment
 from .indexing.index import Index
-from .indexing.inputs import find_inputs
+from .indexing.inputs import find_inputs, one_file
 from .indexing.scp import Judge, Lines, ListJudge
 from .indexing.table import Entry, Table
 from .options import Options
@@ -66,6 +70,31 @@ class Locator:
     def lines(self) -> Lines:
         return Lines(self.archives)
 
+    @functools.cached_property
+    def _cuts(self) -> Cuts:
+        return Cuts(self.index, self._open_table)
+
+    def _open_table(self, path: str) -> Callable[[str], Readable]:
+        """The lookup of a table that a manifest names, which is held to this store's moment."""
+        options = self.index.options._replace(format=None, column=None, keys="record", thorough=False)
+        index, moment = Index(one_file(path), options), self.archives.moment()
+        index.report()
+        if index.table.note_starts is not None:
+            raise FormatError(f"{path}: a manifest names this file as its storage, but it is a manifest too")
+        locator = Locator(
+            (path,), index, moment._replace(files=moment.files[:0], versions=moment.versions[:0])
+        )
+
+        def find(key: str) -> Readable:
+            table, name = index.whole(), encode_key(key)
+            if (found := table.find(name)) is None:
+                raise StaleIndexError(
+                    f"{path}: it has no key {key!r}, which {self.index.inputs.anchor} names"
+                )
+            return locator.locate(table, *found, key, name, None, True)
+
+        return find
+
     def judge(self, file: int, source: Source) -> Judge:
         judge = self._judges.get(file)
         if judge is None:
@@ -93,6 +122,8 @@ class Locator:
         if table is not self.index.table:  # Opening a file has shown the saved shapes to be out of date.
             table = self.index.whole()
             return self.locate(table, row, table.entry(row), key, name, held, keep)
+        if table.note_starts is not None and table.note(row):
+            return self._cuts.locate(table, row, entry, key, source, source if held is None or keep else held)
         if number:
             codec = table.codecs[number - 1]
         else:

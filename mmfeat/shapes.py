@@ -11,6 +11,7 @@ import numpy as np
 from . import parallel
 from .errors import Error
 from .formats.codec import Codec
+from .formats.lists import EXACT
 from .indexing.archives import Moment
 from .indexing.table import Table
 from .locator import Locator, Recipe
@@ -40,7 +41,10 @@ class Shapes(NamedTuple):
     def lengths(self) -> np.ndarray:
         """The rows that each key means of its record."""
         rows = self.entries["rows"]
-        return rows if self.ranges is None else extent(self.ranges[:, 0], self.ranges[:, 1], rows)[1]
+        if (ranges := self.ranges) is None:
+            return rows
+        first, last, _, last_col = ranges.T
+        return np.where(last_col == EXACT, last + 1 - first, extent(first, last, rows)[1])
 
     def widths(self) -> np.ndarray:
         cols = self.entries["cols"]
@@ -50,6 +54,14 @@ class Shapes(NamedTuple):
         return Shapes(
             self.entries.take(rows), self.codecs, None if self.ranges is None else self.ranges[rows]
         )
+
+
+def stated_lengths(table: Table, rows: np.ndarray) -> np.ndarray | None:
+    """The lengths of some rows, if manifests give them all, so that no file need be opened."""
+    if table.note_starts is None or table.ranges is None:
+        return None
+    stated = Shapes(table.rows, table.codecs, table.ranges).take(rows)
+    return stated.lengths() if (table.ranges[rows, 3] == EXACT).all() else None
 
 
 def _in_file_order(table: Table, rows: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..errors import FormatError
 from ..storage.source import Source
-from . import audio, fec, filetensor, htk, lilcom, lists, members, npy, npz, raw, tar
+from . import audio, fec, filetensor, htk, lilcom, lists, manifests, members, npy, npz, raw, scripts, tar
 from . import zip as zip_files
 from .codec import Encoded
 from .foreign import refuse_by_name as refuse_by_name
@@ -94,7 +94,13 @@ _OF_MEMBERS = members.Formats(
     _scan_of_member,
 )
 WRITABLE = {name: entry.writing for name, entry in FORMATS.items() if entry.writing}
-LISTS = ("scp", "lst")
+LISTS: dict[str, Callable[[Source, str | None], lists.Located]] = {
+    "scp": lambda source, column: lists.parse(source, None),
+    "lst": lambda source, column: lists.parse(source, column or "inputs"),
+    "script": lambda source, column: scripts.parse(source),
+    "lhotse": lambda source, column: manifests.parse(source),
+}
+"""The files that say where records are, and their parsers."""
 
 _HTS_LABEL = re.compile(rb"\s*\d+\s+\d+\s+\S+\s")
 
@@ -127,7 +133,11 @@ def recognise(source: Source, hints: Hints) -> str:
     refuse_by_name(source.path, head)
     if _HTS_LABEL.match(head) and suffix == ".lab":
         raise FormatError(f"{source.path}: the file is an HTS or HTK label in text, not features")
-    if suffix[1:] in LISTS and not archive.sniff_arrays(head, source.size):
+    if not hints.kind and manifests.sniff(head, suffix):
+        return "lhotse"
+    if hints.kind not in WORD_KINDS and suffix != ".lst" and scripts.sniff(head, source.path):
+        return "script"
+    if suffix in (".scp", ".lst") and not archive.sniff_arrays(head, source.size):
         return suffix[1:]
     name = by_suffix(source.path)
     if archive.sniff_text(head, source.size) and (name in (None, "ark") or len(head) > 16):

@@ -9,6 +9,7 @@ Lines are split with NumPy, a megabyte at a time, so that no Python object is ma
 
 from __future__ import annotations
 
+import array
 import os
 import re
 from collections.abc import Iterator
@@ -18,11 +19,14 @@ import numpy as np
 
 from ..errors import FormatError, UsageError, option
 from ..storage.source import Source
+from .codec import Layout
 from .listing import BOM, KEY, MAX_KEY, ROW, Listing
-from .strings import Strings, windows
+from .strings import Strings, checksums, windows
 
 KEYLESS = -1
 """The offset of a line that names a whole file or a command."""
+EXACT = -2
+"""In place of a range's last column, it says that the record has just these rows, as a Lhotse cut does."""
 MAX_LOCATION = 1 << 16
 COLUMNS = ("inputs", "labels")
 
@@ -58,6 +62,8 @@ class Located(NamedTuple):
     ranges: np.ndarray | None
     """For each row, the first row, last row, first column and last column; -1 where open."""
     command_line: int | None
+    notes: list[bytes] | None = None
+    """For each row, what else a manifest says about where its record is."""
 
 
 def split_range(location: bytes) -> tuple[bytes, list[int]]:
@@ -229,3 +235,56 @@ def _cut_ranges(lines: _Lines, which: np.ndarray, starts: np.ndarray, stops: np.
     bounds[which] = [part[1] for part in parts]
     stops[which] = starts[which] + [len(part[0]) for part in parts]
     return bounds
+
+
+def text_lines(source: Source, limit: int) -> Iterator[tuple[int, bytes]]:
+    """The number and the stripped text of each line that is not blank. `limit` is the longest, in bytes."""
+    number, rest = 0, b""
+    for pos in range(0, source.size, _CHUNK):
+        lines = (rest + source.peek(pos, _CHUNK)).split(b"\n")
+        rest = lines.pop() if pos + _CHUNK < source.size and len(lines[-1]) <= limit else b""
+        for line in lines:
+            number += 1
+            if len(line) > limit:
+                raise FormatError(f"{source.path}: line {number} is longer than the limit of {limit} bytes")
+            if text := line.removeprefix(BOM).strip():
+                if b"\r" in text:
+                    raise FormatError(
+                        f"{source.path}: line {number} ends with a bare carriage return; save the file with LF or CRLF"
+                    )
+                yield number, text
+
+
+class Places:
+    """Collects the lines of a list that is parsed a line at a time."""
+
+    def __init__(self) -> None:
+        self._listing = Listing()
+        self._numbers: dict[bytes, int] = {}
+        self._keys: list[bytes] = []
+        self._fields, self._ranges = array.array("q"), array.array("q")
+
+    def add(
+        self,
+        key: bytes,
+        path: bytes,
+        bounds: tuple[int, int, int, int],
+        offset: int = KEYLESS,
+        layout: Layout | None = None,
+        header_crc: int = 0,
+    ) -> None:
+        """A line that says all about its record gives the `layout`, and the checksum that its header must have."""
+        self._keys.append(key)
+        self._ranges.extend(bounds)
+        self._fields.extend((self._numbers.setdefault(path, len(self._numbers)), offset, len(key)))
+        self._fields.extend(
+            (self._listing.number(layout.codec), *layout[1:], header_crc) if layout else [0] * 5
+        )
+
+    def located(self) -> Located:
+        rows, ranges = np.zeros(len(self._keys), ROW), np.array(self._ranges).reshape(-1, 4)
+        names = "file", "offset", "key_nbytes", "codec", "nbytes", "rows", "cols", "header_crc"
+        for name, column in zip(names, np.array(self._fields).reshape(-1, len(names)).T, strict=True):
+            rows[name] = column
+        self._listing.add_run(rows, b"\0".join([*self._keys, b""]), checksums(self._keys))
+        return Located(self._listing, list(self._numbers), ranges if (ranges != -1).any() else None, None)

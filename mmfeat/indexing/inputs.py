@@ -84,7 +84,7 @@ def _first_target(path: str) -> str:
     """The name of the first file that a list points to. A list beside its data only repeats their keys."""
     with open(open_file(path)[0], "rb") as file:
         line = file.read(1 << 13).strip().partition(b"\n")[0].strip()
-    return os.fsdecode(re.split(rb"[/\s]", re.sub(rb"(:\d+)?(\[[^\[]*\])?\Z", b"", line))[-1])
+    return os.fsdecode(re.split(rb"[/\s=]", re.sub(rb"(:\d+)?(\[[^\[]*\])?\Z", b"", line))[-1])
 
 
 def _folder(folder: str, options: Options) -> Iterable[tuple[str, str | None]]:

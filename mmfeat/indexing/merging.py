@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -87,6 +88,7 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
     """The header and the sections of the sidecar for these scans."""
     listing, files, ranged = Listing(), [], {}
     targets: list[File] = []
+    notes: list[bytes] = []
     damage: list[tuple[int, str]] = []
     format_names: dict[str, None] = {}
     command = duplicates = stem = None
@@ -115,11 +117,13 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
             continue
         if located.ranges is not None:
             ranged[listing.count] = located.ranges
+        if located.notes:
+            notes += [b""] * (listing.count - len(notes)) + located.notes
         if located.command_line and not command:
             command = number, located.command_line
         listing.absorb(scan.listing, len(inputs.names) + len(targets))
         for location in located.locations:
-            is_command = scan.format == "scp" and location.endswith(b"|")
+            is_command = located.command_line and location.endswith(b"|")
             targets.append(
                 File(decode_key(location), Role.COMMAND if is_command else Role.TARGET, parent=number)
             )
@@ -130,6 +134,7 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
     files += targets
     rows, keys, hashes = listing.finish()
     ranges = lists.joined_ranges(ranged, len(rows))
+    notes += [b""] * (len(rows) - len(notes) if notes else 0)
     slots, suspects = hash_slots(hashes)
     if groups := _repeats(rows, keys, suspects):
         if options.duplicates == "error":
@@ -140,11 +145,12 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
         keep = np.ones(len(rows), bool)
         keep[[row for group in groups for row in group[dropped]]] = False
         rows, keys = _keep_rows(rows, keys, keep)
+        notes = list(itertools.compress(notes, keep))
         slots, ranges = hash_slots(hashes[keep])[0], None if ranges is None else ranges[keep]
     header = Header(
         codecs=tuple(codec.spec for codec in listing.codecs),
         inputs=len(inputs.names),
-        resolved=not targets,
+        resolved=not targets or bool(rows["codec"].all()),
         stem=stem,
         duplicates=duplicates,
         damage=tuple(damage),
@@ -154,6 +160,8 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
         key_bytes=_alphabet(keys) if targets else "",
     )
     sections = {"rows": rows, "keys": keys, "slots": slots, **pack_files(files)}
+    if notes:
+        sections |= {"notes": b"".join(notes), "note_starts": np.cumsum([0, *map(len, notes)], dtype="<i8")}
     return header, sections if ranges is None else sections | {"ranges": ranges}
 
 

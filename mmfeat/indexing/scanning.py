@@ -70,7 +70,9 @@ def _format_of(source: Source, declared: str | None, hints: Hints, options: Opti
     unclaimed = name == "ark" and not (
         options.kind or formats.by_suffix(source.path) or source.path.endswith(".gz")
     )
-    notes = name == "raw" and formats.split_name(source.path)[1] == ".txt"
+    suffix = formats.split_name(source.path)[1]
+    # A manifest or a script beside its data only repeats it.
+    notes = (name, suffix) == ("raw", ".txt") or name == "lhotse" or (name == "script" and suffix != ".scp")
     if declared == IN_FOLDER and (
         notes or (unclaimed and not archive.sniff_arrays(source.peek(0, formats.HEAD), 0))
     ):
@@ -101,7 +103,7 @@ def scan_source(source: Source, version: Version, declared: str | None, options:
             raise FormatError(damage)
         # Any line of a list may matter, so its digest covers all of it.
         whole = version_of(path, whole=True)
-        located = lists.parse(source, (options.column or "inputs") if name == "lst" else None)
+        located = formats.LISTS[name](source, options.column)
         return Scan(Role.LIST, whole, located.listing, name, located=located)
     with Progress(os.path.basename(path), source.size, "B") as progress:
         listing = Listing(progress.reach if progress.visible else None)

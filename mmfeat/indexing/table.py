@@ -14,6 +14,7 @@ from .. import kernels
 from ..errors import FormatError
 from ..formats.codec import Codec, codec_from
 from ..formats.listing import ROW, Listing, decode_key
+from ..formats.lists import EXACT
 from ..formats.strings import Strings
 from ..storage.timing import Recheck
 from .files import FILE, check_files
@@ -99,11 +100,15 @@ class Table:
         self.files = sidecar.array("files", FILE)
         self.ranges = sidecar.array("ranges", "4<i8") if "ranges" in self.header.sections else None
         """Each row's first and last row and first and last column; -1 where open."""
+        self.note_starts = sidecar.array("note_starts", "<i8") if "notes" in self.header.sections else None
+        """Where each row's note starts, and where the last ends. Only the lines of manifests have notes."""
         self.recheck = Recheck(_RECHECK if sidecar.is_mapped else math.inf)
         self._shift = slot_shift(len(self.rows))
         self._buffer, self._slots = sidecar.buffer, self.slots.data
         self._rows_at, self._keys_at = sidecar.start("rows"), sidecar.start("keys")
         ranges_fit = self.ranges is None or len(self.ranges) == len(self.rows)
+        if self.note_starts is not None:
+            ranges_fit &= self.ranges is not None and len(self.note_starts) == len(self.rows) + 1
         if (
             len(self.slots) <= 1 << 32 - self._shift
             or not 0 < self.header.inputs <= len(self.files)
@@ -140,6 +145,9 @@ class Table:
             if read("keys", entry.key_start, entry.key_nbytes) == key:
                 if self.ranges is not None:
                     read("ranges", self.ranges.strides[0] * (number - 1), self.ranges.strides[0])
+                if self.note_starts is not None:
+                    start, stop = struct.unpack("<2q", read("note_starts", 8 * (number - 1), 16))
+                    read("notes", start, stop - start)
                 self._validate(slice(number - 1, number))
                 return
             slot += 1
@@ -164,9 +172,18 @@ class Table:
                 )
             elif self.header.resolved:
                 sound &= codecs > 0
-        if sound.all() and (
-            self.ranges is None or -1 <= self.ranges[part].min() <= self.ranges[part].max() < _LARGEST
-        ):
+        if self.ranges is not None:
+            first_rows, last_rows, _, last_cols = (ranges := self.ranges[part]).T
+            sound &= ((ranges >= (-1, -1, -1, EXACT)) & (ranges < _LARGEST)).all(1)
+            is_exact = last_cols == EXACT
+            sound &= ~is_exact | (first_rows >= 0) & (last_rows >= first_rows - 1)
+            if self.note_starts is None:
+                sound &= ~is_exact
+            else:
+                starts, stops = self.note_starts[:-1][part], self.note_starts[1:][part]
+                sound &= (starts >= 0) & (starts <= stops) & (stops <= self.header.sections["notes"][1])
+                sound &= is_exact == (starts < stops)
+        if sound.all():
             keys = self.keys[key_starts[0] : key_ends[-1] + 1]
             if len(keys) - np.count_nonzero(keys) == len(entries) and not self.keys[key_ends].any():
                 return
@@ -197,6 +214,12 @@ class Table:
 
     def entries(self, rows: Rows) -> np.ndarray:
         return self.rows[rows.start : rows.stop] if isinstance(rows, range) else self.rows.take(rows)
+
+    def note(self, row: int) -> bytes:
+        if self.note_starts is None:
+            return b""
+        at = self.sidecar.start("notes")
+        return self._buffer[at + self.note_starts.item(row) : at + self.note_starts.item(row + 1)]
 
     def key_of(self, entry: Entry) -> bytes:
         start = self._keys_at + entry.key_start

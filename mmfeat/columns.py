@@ -1,0 +1,53 @@
+"""Every column of some tar or zip files, each as a store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from . import formats
+from .errors import UsageError
+from .formats.listing import encode_key
+from .formats.members import NAMES, columns_of
+from .indexing.inputs import as_texts, find_inputs
+from .opening import as_store
+from .options import Path, make_options
+from .store import Store
+
+# Lhotse Shar's stand-ins for data that a cut does not have.
+_ABSENT = ("nodata", "nometa")
+
+
+def are_containers(source: Path | Iterable[Path], options: dict[str, Any]) -> bool:
+    if options.get("format"):
+        return options["format"] in formats.CONTAINERS
+    names = find_inputs(as_texts(source), make_options(**options))
+    return any(
+        formats.by_suffix(names.path(number)) in formats.CONTAINERS for number in range(len(names.names))
+    )
+
+
+def open_columns(source: Path | Iterable[Path], raw: Any, options: dict[str, Any]) -> dict[str, Store]:
+    """Columns of arrays come first, since a join takes its lengths from its first store."""
+    with as_store(source, **options | {"column": NAMES, "duplicates": "first", "keys": "record"}) as names:
+        columns = [
+            column for column in columns_of(list(map(encode_key, names))) if column not in ("", *_ABSENT)
+        ]
+        place = names.index.inputs.anchor
+    if not columns:
+        raise UsageError(f"{place}: no member is named like KEY.COLUMN")
+    raws = raw if isinstance(raw, Mapping) else dict.fromkeys(columns, raw)
+    if unknown := raws.keys() - set(columns):
+        raise UsageError(f"raw= names {min(unknown)!r}, and the columns are {', '.join(columns)}")
+    stores = {}
+    for column in columns:
+        store = as_store(source, **options | {"column": column, "raw": raws.get(column)})
+        # The column npy would also take a.pitch.npy, as the key a.pitch.
+        if longer := tuple(
+            "." + other[: -len(column) - 1] for other in columns if other.endswith("." + column)
+        ):
+            store = store.subset([key for key in store if not key.endswith(longer)])
+        stores[column] = store
+    return dict(
+        sorted(stores.items(), key=lambda item: not any(c.is_array for c in item[1].index.table.codecs))
+    )
