@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import formats
-from .errors import UsageError
+from .datafolder import DATA, present
+from .errors import MissingFileError, UsageError
 from .formats.listing import encode_key
 from .formats.members import NAMES, columns_of
 from .indexing.inputs import as_texts, find_inputs
@@ -19,12 +21,19 @@ _ABSENT = ("nodata", "nometa")
 
 
 def are_containers(source: Path | Iterable[Path], options: dict[str, Any]) -> bool:
+    texts = as_texts(source)
+    if not isinstance(source, str | bytes | os.PathLike):  # Nothing else can be joined from a list of paths.
+        return True
+    if present(texts[0], DATA):
+        return False
     if options.get("format"):
         return options["format"] in formats.CONTAINERS
-    names = find_inputs(as_texts(source), make_options(**options))
-    return any(
-        formats.by_suffix(names.path(number)) in formats.CONTAINERS for number in range(len(names.names))
-    )
+    try:
+        inputs = find_inputs(texts, make_options(**options))
+    except MissingFileError:
+        return False
+    paths = map(inputs.path, range(len(inputs.names)))
+    return any(formats.by_suffix(path) in formats.CONTAINERS for path in paths)
 
 
 def open_columns(source: Path | Iterable[Path], raw: Any, options: dict[str, Any]) -> dict[str, Store]:

@@ -36,13 +36,7 @@ class Chunks(Transformed):
         self._record, self._sizes = record, sizes
         self._offsets = list(itertools.accumulate(sizes, initial=record.offset))
 
-    def read(self, start: int, stop: int, copy: bool = False) -> Value:
-        self.fill(out := np.empty((stop - start, *self.shape[1:]), self.dtype), start)
-        return out if copy else frozen(out)
-
-    def fill(self, out: np.ndarray, start: int) -> None:
-        if not len(out):
-            return
+    def compute(self, out: np.ndarray, start: int) -> None:
         source, step, stop = self._record.source, lilcom.CHUNK_ROWS, start + len(out)
         first, end = start // step, -(-stop // step)
         low, high = self._offsets[first], self._offsets[end]
@@ -71,11 +65,12 @@ class _Lengthened(Transformed):
     def __init__(self, input: Readable) -> None:
         super().__init__(input, (input.length + 1, *input.shape[1:]), input.dtype)
 
-    def needs(self, start: int, stop: int) -> tuple[int, int]:
-        return min(start, self.length - 2), min(stop, self.length - 1)
-
-    def compute(self, values: np.ndarray, first: int, start: int, stop: int) -> np.ndarray:
-        return values[np.minimum(np.arange(start, stop), self.length - 2) - first]
+    def compute(self, out: np.ndarray, start: int) -> None:
+        rows = self.input.length
+        if start < rows:
+            self.input.fill(out[: rows - start], start)
+        if start + len(out) > rows:
+            self.input.fill(out[-1:], rows - 1)
 
 
 def _window(record: Readable, key: str, bounds: Range) -> Readable:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
+from .columns import are_containers, open_columns
 from .datafolder import open_tables
 from .errors import MissingKeyError, UsageError
 from .formats.lists import COLUMNS, NoSuchColumn
@@ -166,14 +167,18 @@ def _list_columns(path: str, raw: Any, options: dict[str, Any]) -> dict[str, Sto
 def open_joined(
     path: Path, *, intersect: bool = False, tables: Iterable[str] = (), raw: Any = None, **options: Any
 ) -> Join:
-    """Open a Kaldi data folder or a ``.lst`` list as a join.
+    """Open tar or zip files, a Kaldi data folder or a ``.lst`` list as a join.
 
-    A folder gives `feats`, or without a feats.scp `wav`, cut by its segments. It also gives whichever of
+    Tar and zip files, which may be a glob or a list, give each of their columns, such as ``fbank.npy`` and ``txt``.
+    A data folder gives `feats`, or without a feats.scp `wav`, cut by its segments. It also gives whichever of
     `utt2spk`, `text` and `utt2num_frames` it has, and the further `tables`: ``vad.scp`` becomes `vad`. A list gives
     `inputs` and, if it has them, `labels`; `raw` may be a mapping with a dtype and width for each.
     The other options are those of `mmfeat.open`.
     """
-    path, further = os.fsdecode(path), [tables] if isinstance(tables, str) else list(tables)
+    further = [tables] if isinstance(tables, str) else list(tables)
+    if not further and are_containers(path, options):
+        return join(intersect=intersect, **open_columns(path, raw, options))
+    path = os.fsdecode(path)
     if os.path.isdir(path):
         return join(intersect=intersect, **open_tables(path, further, options))
     if further:

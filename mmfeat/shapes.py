@@ -18,7 +18,7 @@ from .locator import Locator, Recipe
 from .passes import read_in_order
 from .record import Readable
 from .runs import read_run
-from .selection import CHUNK
+from .selection import CHUNK, Selection
 from .transforms.ranges import extent
 
 if TYPE_CHECKING:
@@ -56,10 +56,11 @@ class Shapes(NamedTuple):
         )
 
 
-def stated_lengths(table: Table, rows: np.ndarray) -> np.ndarray | None:
+def stated_lengths(table: Table, selection: Selection) -> np.ndarray | None:
     """The lengths of some rows, if manifests give them all, so that no file need be opened."""
     if table.note_starts is None or table.ranges is None:
         return None
+    rows = selection.array()
     stated = Shapes(table.rows, table.codecs, table.ranges).take(rows)
     return stated.lengths() if (table.ranges[rows, 3] == EXACT).all() else None
 

@@ -26,7 +26,7 @@ from .passes import read_in_order
 from .record import Readable, Value, frozen
 from .runs import read_run
 from .selection import Selection
-from .shapes import Shapes, shapes_of, shapes_of_all
+from .shapes import Shapes, shapes_of, shapes_of_all, stated_lengths
 from .slicing import select
 from .transforms.base import Transform
 from .transforms.function import Function
@@ -157,7 +157,8 @@ class Store(Mapping[str, Value]):
         An scp that `mmfeat index` has not seen reads each record's header, once, and saves the shapes.
         """
         if not self.transforms:
-            return frozen(np.array(self.shapes().lengths()))
+            stated = stated_lengths(self.index.whole(), self.selection)
+            return frozen(np.array(self.shapes().lengths()) if stated is None else stated)
         return frozen(self.transforms[-1].lengths(self._before(-1)))
 
     def batch(

@@ -5,6 +5,7 @@ import io
 import struct
 import subprocess
 import sys
+import tarfile
 import textwrap
 import wave
 import zipfile
@@ -194,6 +195,24 @@ def npz(arrays, method=zipfile.ZIP_STORED):
     return file.getvalue()
 
 
+def tar(members, format=tarfile.PAX_FORMAT):
+    """With only the two blocks of zeros at its end, so that tests can afford to cut it everywhere."""
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=format) as out:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            out.addfile(member, io.BytesIO(data))
+        size = file.tell()
+    return file.getvalue()[: size + 1024]
+
+
+def zipped(members, method=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as out:
+        for name, data in members.items():
+            out.writestr(zipfile.ZipInfo(name), data, method)
+    return file.getvalue()
+
+
 def htk(array, order=">", compressed=False, checksum=False):
     """The file, and the values it holds."""
     rows, width, body = len(array), 4 * array.shape[1], array.astype(order + "f4").tobytes()
@@ -293,6 +312,17 @@ def _cases():
     )
     yield Case("stored.npz", npz(arrays), arrays, True)
     yield Case("deflated.npz", npz(arrays, zipfile.ZIP_DEFLATED), arrays)
+    members = {
+        "./sp0.9-a.fbank.npy": npy(reals(6, 3)),
+        "./sp0.9-a.txt": b"hello",
+        "é.fbank.npy": npy(reals(2, 3)),
+    }
+    yield Case("npy.tar", tar(members), {"sp0.9-a": reals(6, 3), "é": reals(2, 3)}, True)
+    lilcom = (DATA / "sample.llc").read_bytes(), np.load(DATA / "sample.llc.npy")
+    yield Case("lilcom.tar", tar({"a.llc": lilcom[0]}), {"a": lilcom[1]})
+    members = {f"{key}.wav": wave_record(value) for key, value in waves.items()} | {"mono.txt": b"hello"}
+    yield Case("stored.zip", zipped(members), waves, True)
+    yield Case("deflated.zip", zipped(members, zipfile.ZIP_DEFLATED), waves)
     yield Case("cube.NPY", npy(reals(6, 2, 3)), {"cube": reals(6, 2, 3)}, True)
     yield Case(
         "images.ft",

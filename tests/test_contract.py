@@ -154,7 +154,8 @@ def is_another_whole_file(case, cut):
     size = cut if name == case.name else 30 * (cut == case.data.rindex(b"\x1f\x8b\x08"))
     last_line = BY_NAME[name].data[:size].rpartition(b"\n")[2]
     return (
-        (name == "utt.cmp" and size % 16 == 0)
+        (name.endswith(".tar") and size >= len(BY_NAME[name].data) - 512)
+        or (name == "utt.cmp" and size % 16 == 0)
         or (name == "headed.cmp" and size == 8 + 15 * 4)
         or (name == "ints.txt" and last_line.partition(b" ")[2].strip())
         or (name in ("ints.ark", "post.ark", "pairs.ark") and size in (9, 24))

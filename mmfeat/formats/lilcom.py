@@ -50,13 +50,12 @@ def decode_into(
     chunk_rows: int,
     start: int,
 ) -> None:
-    """Fill a C-order array with the rows from `start`, which lies in the first of the streams in `data`."""
+    """Fill a float32 array in C order with the rows from `start`, which lies in the first of the streams in `data`."""
     if not out.size:
         return
     kernel = kernels.load("lilcom")
-    values = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)
     skip = start * (out.size // len(out))
-    verdict, at = kernel.decode(data, np.array(sizes), np.array(shape), chunk_rows, skip, values.reshape(-1))
+    verdict, at = kernel.decode(data, np.array(sizes), np.array(shape), chunk_rows, skip, out.reshape(-1))
     if verdict == kernel.NO_STREAM:
         raise Damage("has no lilcom stream where one should start")
     if verdict == kernel.OTHER_SHAPE:
@@ -64,8 +63,6 @@ def decode_into(
         raise Damage(f"has a lilcom stream of the shape {found}, which is not the one expected")
     if verdict == kernel.DAMAGED:
         raise Damage("has a lilcom stream that is cut or damaged: its values do not end where its bytes do")
-    if values is not out:
-        np.copyto(out, values, "same_kind")
 
 
 class Lilcom(Codec, family="lilcom"):

@@ -37,6 +37,8 @@ class Paths:
 
     def _as_written(self, name: str, listed_in: str) -> str | None:
         folder = os.path.dirname(listed_in)
+        if name.startswith(".../"):  # CNTK's way to say that a path is from the list's folder.
+            name = os.path.join(folder, name[4:])
         candidates = dict.fromkeys(absolute(name, base) for base in (self._cwd, folder))
         found = list(filter(os.path.exists, candidates))
         if len(found) > 1 and not os.path.samefile(*found):
