@@ -16,7 +16,7 @@ from .formats.manifests import Storage, chunk_sizes
 from .indexing.index import Index
 from .indexing.scp import Judge, Located
 from .indexing.table import Entry, Table
-from .record import Readable, Record, Value, frozen
+from .record import Readable, Record
 from .storage.source import Source
 from .transforms.base import Transformed
 from .transforms.ranges import Part, Range, with_range

@@ -5,8 +5,11 @@ Needs atheris. Any exception that is not an `mmfeat.Error` is a fault, and so is
 
 import contextlib
 import io
+import json
 import os
+import re
 import sys
+import tarfile
 import tempfile
 import warnings
 from pathlib import Path
@@ -33,6 +36,14 @@ def seeds(*endings):
     return [case.data for case in b.CASES if case.name.lower().endswith(endings)]
 
 
+def cut(*storage):
+    features = dict(zip(("storage_type", "storage_path", "storage_key"), storage, strict=True))
+    features |= {"num_frames": 12, "num_features": 4, "frame_shift": 0.01, "sampling_rate": 8000, "start": 0}
+    line = {"id": "a", "start": 0.02, "duration": 0.05, "features": features, "type": "MonoCut"}
+    return json.dumps(line, ensure_ascii=False).encode()
+
+
+LILCOM = (b.DATA / "sample.llc").read_bytes()
 TEXTS = [
     b"a [ 1 0.5 ] [ ]\nb \n",
     b"a rows=1 dim=3 [ 1 2 ] \n",
@@ -49,14 +60,38 @@ TARGETS = {
     "htk-raw": seeds(".mfc", ".cmp"),
     "audio": [b.wave_record(b.reals(9, 2, dtype=dtype)) for dtype in ("u1", "i2", "i4")],
     "gzip": seeds(".gz"),
+    "tar": [
+        *seeds(".tar"),
+        b.tar({"k" * 120 + ".wav": b.wave_record(b.reals(3, dtype="i2"))}, tarfile.GNU_FORMAT),
+    ],
+    "zip": seeds(".zip"),
+    "lilcom": [LILCOM],
+    "manifest": [
+        cut("lilcom_chunky", "a.lca", f"0,{len(LILCOM)}"),
+        cut("lilcom_files", ".", "a.lca"),
+        cut("kaldiio", "fm.ark:2[0:6,:]", "b"),
+        cut("mmfeat", "fm.ark", "á-2"),
+    ],
+    "script": [b'plain.mfc\nx.mfc="little.mfc"[1,3]\n'],
 }
 
 
+def with_checksums(data):
+    """Random changes would hardly ever get past a tar header's checksum."""
+    data = bytearray(data)
+    for at in range(0, len(data) - 511, 512):
+        if data.startswith(b"ustar", at + 257):
+            data[at + 148 : at + 156] = b" " * 8
+            data[at + 148 : at + 155] = b"%06o\0" % sum(data[at : at + 512])
+    return bytes(data)
+
+
 def exercise(data):
-    # A mutated scp may name only the files made here.
-    if target == "scp" and b"/" in data:
+    # A mutated list may name only the files made here.
+    if target in ("scp", "manifest", "script") and re.search(rb"[/\\]|\.\.", data):
         return
-    path = Path("input.scp" if target == "scp" else "input")
+    data = with_checksums(data) if target == "tar" else data
+    path = Path("input" + {"scp": ".scp", "manifest": ".jsonl", "lilcom": ".llc"}.get(target, ""))
     path.unlink(missing_ok=True)
     path.write_bytes(data)
     with contextlib.suppress(mmfeat.Error):
@@ -87,5 +122,6 @@ if __name__ == "__main__":
         os.chdir(folder)
         for case in b.PLAIN_CASES:
             case.write()
+        Path("a.lca").write_bytes(LILCOM)
         atheris.Setup([sys.argv[0], str(corpus), f"-artifact_prefix={corpus}/", *sys.argv[3:]], exercise)
         atheris.Fuzz()

@@ -36,6 +36,9 @@ def corpus():
         shutil.copy(name, "data/train")
     b.reals(9, 3).tofile("u.lab")
     b.reals(9, 2, dtype="f8").tofile("u.cmp")
+    for number, key in enumerate(store):
+        members = {f"{key}.fbank.npy": b.npy(store[key]), f"{key}.txt": b"hello"}
+        Path(f"shard-{number}.tar").write_bytes(b.tar(members))
     Path("train.lst").write_text("u u.lab u.cmp\n")
 
 

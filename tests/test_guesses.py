@@ -33,7 +33,7 @@ def named_as_an_archive(data):
 @pytest.mark.parametrize(
     ("text", "what"),
     [
-        (b"a.fea\nb.fea\n", "list of names"),
+        (b"a.cmp\nb.cmp\n", "list of names"),
         (b"\xef\xbb\xbf/data/a.wav \r\n/data/b.wav \r\n", "list of names"),
         (b"utt1\nutt2\n", "list of names"),
         (b"id,path\n1,a.wav\n", "list of names"),

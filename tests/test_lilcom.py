@@ -27,7 +27,7 @@ def test_the_very_bits(shape, scale):
         values = values.cumsum(axis)
     values[2:5] = 0
     for tick_power, regress in (-8, True), (-5, True), (2, False):
-        data = lilcom.compress(values, tick_power, regress)
+        data = lilcom.compress(values, tick_power, regress and scale < 1e9)  # Its regression would overflow.
         store, expected = opened(data), lilcom.decompress(data)
         assert same(store["a"], expected)
         assert same(store["a", 3:6], expected[3:6])

@@ -102,8 +102,8 @@ class Listing:
         return self._pending[0].offset, self._pending[0].layout
 
     def keys(self) -> list[bytes]:
-        flushed = [key for _, keys, _ in self._chunks for key in keys.split(b"\0")[:-1]]
-        return flushed + [pending.key for pending in self._pending]
+        self._flush()
+        return [key for _, keys, _ in self._chunks for key in keys.split(b"\0")[:-1]]
 
     def add(
         self, key: bytes, offset: int, layout: Layout, header_crc: int, key_distance: int = 0, file: int = 0

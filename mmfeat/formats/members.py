@@ -7,6 +7,7 @@ so a column that the caller did not name is worked out from the names in all of 
 from __future__ import annotations
 
 import collections
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -26,6 +27,7 @@ MAX_DISTANCE = 0xFFFF
 _TEXT_SUFFIXES = (b".txt", b".text", b".transcript", b".json", b".cls", b".csv", b".tsv", b".md", b".yaml")
 _WORD = re.compile(rb"[A-Za-z_][\w-]*")
 _FIRST_LOOK = 512
+_USUAL_NPY_HEADER = 128
 _NAMES_KEPT = 256
 _COLUMNS_SHOWN = 12
 # Words before the last suffix belong to a column if at least this share of the names with that suffix have them.
@@ -121,11 +123,17 @@ class Members:
         return found.first()[1]
 
 
+@functools.lru_cache(maxsize=1 << 13)
+def _usual_npy(header: bytes, name: str) -> Layout:
+    """A corpus has many members, but few shapes."""
+    return npy.parse(header, 0, len(header), name=name)
+
+
 def npy_layout(member: Source, name: str, head: bytes | None = None) -> Layout:
     """`head` is the member's first bytes, which nearly always hold the whole header."""
     head = head or member.peek(0, _FIRST_LOOK)
     try:
-        layout = npy.parse(head, 0, len(head), name=name)
+        layout = _usual_npy(head[:_USUAL_NPY_HEADER], name)
     except Truncated:
         head = member.peek(0, npy.MAX_HEADER + 12)
         layout = npy.parse(head, 0, len(head), name=name)

@@ -8,6 +8,7 @@ file, and another tar file may follow. Links, devices and sparse members are ref
 
 from __future__ import annotations
 
+import functools
 import re
 from zlib import adler32
 
@@ -49,6 +50,16 @@ def _has_its_checksum(header: bytes) -> bool:
         return True
     # Some old programs add the bytes as signed numbers.
     return stated > 0 and not (total - 256 * sum(byte > 127 for byte in header) - stated) % _ADLER_MODULUS
+
+
+def _size(header: bytes) -> int:
+    if (size := _number(header[124:136])) < 0 or not _has_its_checksum(header):
+        raise Damage("has a tar header that fails its checksum; the file is damaged")
+    return size
+
+
+# WebDataset puts nearly the same pax header before every member.
+_size_of_extension = functools.lru_cache(maxsize=16)(_size)
 
 
 def sniff(head: bytes, size: int) -> bool:
@@ -108,9 +119,8 @@ def scan(formats: Formats, source: Source, hints: Hints, listing: Listing) -> No
                 continue
             pos = end
         try:
-            kind, size, start = header[156], _number(header[124:136]), pos + BLOCK
-            if size < 0 or not _has_its_checksum(header):
-                raise Damage("has a tar header that fails its checksum; the file is damaged")
+            kind, start = header[156], pos + BLOCK
+            size = _size_of_extension(header) if kind in _PAX else _size(header)
             if kind in _PAX or kind == _LONG_NAME:
                 if size > MAX_EXTENSION:
                     raise Damage(f"has an extended header of {size} bytes, and the limit is {MAX_EXTENSION}")

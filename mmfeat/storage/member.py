@@ -24,7 +24,10 @@ class MemberSource(Source):
 
     def ahead(self, start: int, nbytes: int) -> Window:
         # The parent's window would run on into the next member, and parsers take its end for the file's.
-        return self._parent.peek(self._start + start, max(0, min(nbytes, self.size - start))), start
+        return self.peek(start, nbytes), start
+
+    def peek(self, start: int, nbytes: int) -> bytes:
+        return self._parent.peek(self._start + start, max(0, min(nbytes, self.size - start)))
 
 
 class DeflatedSource(Source):
