@@ -15,6 +15,7 @@ from .indexing.inputs import as_texts, find_inputs
 from .opening import as_store
 from .options import Path, make_options
 from .store import Store
+from .urls import without_query
 
 # Lhotse Shar's stand-ins for data that a cut does not have.
 _ABSENT = ("nodata", "nometa")
@@ -24,7 +25,9 @@ def are_containers(source: Path | Iterable[Path], options: dict[str, Any]) -> bo
     texts = as_texts(source)
     if not isinstance(source, str | bytes | os.PathLike):  # Nothing else can be joined from a list of paths.
         return True
-    if present(texts[0], DATA):
+    if texts[0] == without_query(texts[0]) and present(
+        texts[0], DATA, make_options(**options).storage(texts[0])
+    ):
         return False
     if options.get("format"):
         return options["format"] in formats.CONTAINERS

@@ -17,6 +17,8 @@ import warnings
 from types import ModuleType
 from typing import Self
 
+from .urls import without_credentials
+
 # No path, key or line of text holds a NUL, so users' text is never taken for a mark.
 _MARK = "\0\x1f"
 _FLAGS = {"keys": "key-by"}
@@ -45,7 +47,7 @@ def option(name: str, value: object = ...) -> str:
 def _worded(text: str, *, for_command_line: bool) -> str:
     parts = text.split(_MARK)
     del parts[1 if for_command_line else 2 :: 3]
-    return printable("".join(parts))
+    return printable(without_credentials("".join(parts)))
 
 
 class Message(str):

@@ -11,6 +11,7 @@ import numpy as np
 from .outputs import read_array
 from .record import Readable
 from .slicing import select
+from .urls import without_credentials
 
 
 class _Handle:
@@ -42,7 +43,7 @@ class Info(_Handle):
 
     @property
     def path(self) -> str:
-        return self._record.stored.source.path
+        return without_credentials(self._record.stored.source.path)
 
     @property
     def offset(self) -> int:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 
 from .columns import are_containers, open_columns
-from .datafolder import open_tables
+from .datafolder import is_data_folder, open_tables
 from .errors import MissingKeyError, UsageError
 from .formats.lists import COLUMNS, NoSuchColumn
 from .opening import as_store
@@ -179,7 +179,7 @@ def open_joined(
     if not further and are_containers(path, options):
         return join(intersect=intersect, **open_columns(path, raw, options))
     path = os.fsdecode(path)
-    if os.path.isdir(path):
+    if is_data_folder(path, options):
         return join(intersect=intersect, **open_tables(path, further, options))
     if further:
         raise UsageError(f"{path}: tables= names files of a data folder, and this is no folder")

@@ -14,12 +14,16 @@ from .errors import Damage, FormatError, StaleIndexError, require
 from .formats import lilcom
 from .formats.listing import encode_key
 from .formats.manifests import chunk_sizes
+from .indexing.paths import permitted_url
 from .locations import read_at, read_file
 from .opening import as_store
+from .options import make_options
 from .outputs import read_array
 from .record import Record
+from .specifiers import read_specifier
 from .storage.source import Source
 from .store import Store
+from .urls import is_url
 
 if TYPE_CHECKING:
     from lhotse.features import io as backends
@@ -33,6 +37,8 @@ _LOCATION = re.compile(r".*(?::\d+|\]|\|)\Z", re.DOTALL)
 
 @functools.lru_cache(maxsize=1024)
 def _opened(path: str, cwd: str) -> Store:
+    if is_url(location := read_specifier(path).location):  # It comes from a manifest.
+        permitted_url(location, "a manifest", allow_remote=make_options().allow_remote)
     return as_store(path)
 
 

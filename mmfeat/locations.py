@@ -12,6 +12,7 @@ from .formats.listing import encode_key
 from .formats.lists import split_range
 from .indexing.archives import open_target
 from .indexing.index import forbidden_command
+from .indexing.paths import permitted_url
 from .indexing.scp import Judge
 from .locator import around
 from .options import absolute, make_options
@@ -19,7 +20,9 @@ from .record import Readable, Record
 from .storage.pipe import run_command
 from .storage.pool import MAX_OPEN
 from .storage.source import Source
+from .storage.storages import LOCAL
 from .transforms.ranges import with_range
+from .urls import is_url
 
 Result = TypeVar("Result")
 
@@ -50,7 +53,7 @@ def read_at(
 ) -> Result:
     """`read(record)` of the record at a location. If its `key` is known, the archive must not hold that elsewhere."""
     path, bounds = location, None
-    if location.endswith("]") and not os.path.exists(location):
+    if location.endswith("]") and not LOCAL.exists(location):
         try:
             rest, bounds = split_range(os.fsencode(location))
         except ValueError as error:
@@ -72,6 +75,10 @@ def read_file(path: str, read: Callable[[Source], Result]) -> Result:
 
 
 def _with_judge(path: str, renamed: bool, use: Callable[[Judge], Result]) -> Result:
+    if is_url(path):  # It is opened afresh each time, since only a request would show a new version.
+        options = make_options(renamed=renamed)
+        url = permitted_url(path, "a location", allow_remote=options.allow_remote)
+        return use(Judge(open_target(url, None, options), options))
     path = path if path.startswith("/") else f"{os.getcwd()}/{path}"
     try:
         return use(_judge_of(path, renamed))

@@ -16,7 +16,7 @@ from .indexing.scp import Judge, Lines, ListJudge
 from .indexing.table import Entry, Table
 from .options import Options
 from .record import Readable, Record
-from .storage.source import HeldSource, Source
+from .storage.source import REMOTE_NEAR, HeldSource, Source
 from .transforms.ranges import with_range
 
 # The read that follows an unresolved line takes in so many bytes, which spares a small record a second one.
@@ -55,13 +55,19 @@ class Locator:
     def __init__(self, texts: tuple[str, ...], index: Index, moment: Moment | None = None) -> None:
         self.texts, self.index = texts, index
         self.archives = Archives(index, moment)
-        self.is_remote = False
-        """Whether the data is known to be far away, so that requests should overlap from the first one on."""
-        self.near = Source.near
         self.runs_commands = index.table.header.command is not None
         self._sources, self._discard_index = self.archives.sources, index.discard
         self._has_stored_keys = index.options.keys == "record"
         self._judges: dict[int, Judge] = {}
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the data is known to be far away, so that requests should overlap from the first one on."""
+        return self.archives.is_remote
+
+    @property
+    def near(self) -> int:
+        return REMOTE_NEAR if self.archives.is_remote else Source.near
 
     def recipe(self) -> Recipe:
         return Recipe(self.texts, self.index.options, self.index.identity, self.archives.moment())

@@ -135,6 +135,8 @@ def open(
     allow_pipes: bool | None = None,
     io: Literal["auto", "mmap", "pread"] = "auto",
     segments: Path | None = None,
+    allow_remote: bool | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Store:
     """Open files for random access by key, scanning them first unless a fresh sidecar exists.
 
@@ -142,6 +144,7 @@ def open(
     ----------
     source
         A file, an scp, a folder, a glob, an ``ark:`` or ``scp:`` specifier, or a list of these.
+        Any path may be a URL, such as ``s3://bucket/feats.scp``.
     format
         A format's name, to skip recognising it; or a kind of Kaldi record, such as ``ints`` or ``token``,
         where the bytes could be several.
@@ -169,6 +172,11 @@ def open(
         the map, for many passes over a small corpus that nobody rewrites. ``pread`` never maps, so views are copies.
     segments
         A file with the lines ``utterance recording start end [channel]``. The store is then of those utterances.
+    allow_remote
+        Follow the URLs that a list names. Those on the list's own host or bucket need no permission.
+        The default is whether `MMFEAT_ALLOW_REMOTE` is 1.
+    storage_options
+        Arguments for fsspec's file system, such as ``{"anon": True}``; or such a dict under each scheme.
 
     Raises
     ------

@@ -11,6 +11,9 @@ import numpy as np
 from .errors import UsageError, option
 from .formats import FORMATS, LISTS
 from .formats.kaldi.kinds import KINDS
+from .storage.storage_options import NO_OPTIONS, StorageOptions
+from .storage.storages import Storage, Storages
+from .urls import is_url
 
 Path: TypeAlias = "str | os.PathLike[str]"
 
@@ -38,12 +41,17 @@ class Options(NamedTuple):
     allow_pipes: bool = False
     io: str = "auto"
     segments: str | None = None
+    allow_remote: bool = False
+    storage_options: StorageOptions = NO_OPTIONS
     thorough: bool = False
     """For `verify` alone: an archive is scanned in any doubt about an scp's line, however large it is."""
 
     @property
     def kind(self) -> str | None:
         return self.format if self.format in KINDS else None
+
+    def storage(self, path: str) -> Storage:
+        return Storages(self.storage_options).of(path)
 
 
 _NAMES = [name for name in Options._fields if name not in ("cwd", "thorough")]
@@ -76,20 +84,29 @@ def make_options(**given: Any) -> Options:
         raise UsageError(f"{option('column', column)} is no column; give one such as 'fbank.npy' or 'labels'")
     if given.get("raw") is not None:
         given["raw"] = checked_raw(given["raw"])
-    if given.get("allow_pipes") is None:
-        given["allow_pipes"] = os.environ.get("MMFEAT_ALLOW_PIPES") == "1"
+    for name in "allow_pipes", "allow_remote":
+        if given.get(name) is None:
+            given[name] = os.environ.get(f"MMFEAT_{name.upper()}") == "1"
     given["index_dir"] = given.get("index_dir") or os.environ.get("MMFEAT_INDEX_DIR") or None
+    if not isinstance(given.get("storage_options"), StorageOptions):
+        given["storage_options"] = StorageOptions(given.get("storage_options"))
     cwd = os.getcwd()
     for name in "root", "index_dir", "segments":
         if given.get(name) is not None:
             given[name] = absolute(given[name], cwd)
+    if is_url(given["index_dir"] or ""):
+        raise UsageError(f"{option('index_dir')} must be a local folder, not {given['index_dir']}")
     return Options(cwd, **given)
 
 
 def absolute(path: Any, cwd: str) -> str:
-    """`path` from `cwd`. Unlike abspath it keeps `..`, which means something else after a symlink."""
+    """`path` from `cwd`. Unlike abspath it keeps `..`, which means something else after a symlink. A URL stays."""
     text = os.fsdecode(path)
     if "\0" in text:
         raise UsageError(f"{text!r} cannot be a path: it holds a NUL")
+    if is_url(text):
+        if not text.startswith("file://"):
+            return text
+        text = text.removeprefix("file://")
     joined = os.path.join(cwd, text)
     return joined if ".." in joined.split("/") else os.path.normpath(joined)

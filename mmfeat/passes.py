@@ -23,6 +23,8 @@ Result = TypeVar("Result")
 _NEIGHBOURS, _STRETCH = 2, 32
 # What to expect of a record whose size is not known.
 _USUAL_SIZE = 1 << 18
+# The judge of a line reads a little before the key.
+_MARGIN = 128
 
 
 def _stretches(entries: np.ndarray, near: int) -> list[tuple[int, int, int]]:
@@ -39,6 +41,27 @@ def _stretches(entries: np.ndarray, near: int) -> list[tuple[int, int, int]]:
     last_sizes = np.where(ends - firsts > 1, np.minimum(sizes[ends - 1], _NEIGHBOURS * near), sizes[ends - 1])
     nbytes = offsets[ends - 1] - offsets[firsts] + last_sizes
     return list(zip(firsts.tolist(), ends.tolist(), nbytes.tolist(), strict=True))
+
+
+def fetch_ahead(locator: Locator, rows: np.ndarray) -> None:
+    """Start the requests that reading those rows of remote files will make, in any order, and do not wait."""
+    table, near = locator.index.whole(), locator.near
+    rows = rows[np.lexsort((table.rows["offset"][rows], table.rows["file"][rows]))]
+    entries, following = table.entries(rows), table.entries(np.minimum(rows + 1, len(table) - 1))
+    files, offsets = entries["file"], np.maximum(entries["offset"], 0)
+    # A record whose size is not known ends before the next line's.
+    steps = np.where(following["file"] == files, following["offset"] - offsets, 0)
+    sizes = np.where(entries["codec"] > 0, entries["nbytes"], np.where(steps > 0, steps, _USUAL_SIZE))
+    starts = np.maximum(offsets - entries["key_nbytes"] - entries["key_distance"] - _MARGIN, 0)
+    stops = offsets + sizes + np.where(entries["codec"] > 0, 0, near // 64)
+    blocks = offsets // (_STRETCH * near)
+    joins = (np.diff(files) == 0) & (np.diff(blocks) == 0) & (starts[1:] - stops[:-1] <= _NEIGHBOURS * near)
+    firsts = np.append(0, np.flatnonzero(~joins) + 1)
+    needed = np.unique(files).tolist()
+    sources = dict(zip(needed, overlapped(locator.archives.open, needed), strict=True))
+    ends = np.maximum.reduceat(stops, firsts)
+    for file, start, stop in zip(files[firsts].tolist(), starts[firsts].tolist(), ends.tolist(), strict=True):
+        sources[file].prefetch(start, stop)
 
 
 def read_in_order(

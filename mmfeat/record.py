@@ -202,7 +202,7 @@ class Record(NamedTuple):
         """The record's head and those runs of its bytes, joined, and the record's position among them."""
         head, first, length, stride, count = spans
         offset, key_distance, source = self.offset, self.key_distance, self.source
-        if count == 1:
+        if count == 1 and not source.is_remote:
             buffer = source.read(offset - key_distance, offset + head)
             buffer += source.read(offset + first, offset + first + length) if length else b""
         else:
@@ -221,7 +221,17 @@ class Record(NamedTuple):
         """
         nbytes = self.nbytes
         if nbytes > SMALL_RECORD and (spans := self.codec.spans(nbytes, self.rows, self.cols, start, stop)):
-            _, _, length, _, count = spans
+            head, first, length, _, count = spans
+            if self.source.is_remote and self.codec.is_plain:
+                # The response shows the object's version, so the header is not worth a request.
+                first += self.offset
+                return (
+                    bytes(head) + self.source.read(first, first + length),
+                    0,
+                    head + length,
+                    stop - start,
+                    0,
+                )
             if nbytes - count * length > count * self.source.near:
                 buffer, pos = self._fetch_spans(spans)
                 return buffer, pos, len(buffer) - pos, stop - start, 0
@@ -235,8 +245,10 @@ class Record(NamedTuple):
         )
         front = bytearray(values_start - front_start)
         if start:
-            source.read_into(front_start, [front])
             source.read_into(values_start + start * out.itemsize * math.prod(out.shape[1:]), [out])
+            if source.is_remote:  # As in `_fetch_rows`.
+                return
+            source.read_into(front_start, [front])
         else:
             source.read_into(front_start, [front, out])
         self._check(front)

@@ -22,7 +22,7 @@ from .indexing.table import Entry, Rows, Table
 from .locator import Locator, Recipe
 from .options import Path
 from .outputs import read_array
-from .passes import read_in_order
+from .passes import fetch_ahead, read_in_order
 from .record import Readable, Value, frozen
 from .runs import read_run
 from .selection import Selection
@@ -31,6 +31,7 @@ from .slicing import select
 from .transforms.base import Transform
 from .transforms.function import Function
 from .transforms.tables import TableOrPath, as_table
+from .urls import without_credentials
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -89,7 +90,7 @@ class Store(Mapping[str, Value]):
             "/".join(dict.fromkeys(codec.name for codec in table.codecs)),
             *(transform.name for transform in self.transforms),
         )
-        return printable(f"<mmfeat.Store {name}: {', '.join(filter(None, facts))}>")
+        return printable(f"<mmfeat.Store {without_credentials(name)}: {', '.join(filter(None, facts))}>")
 
     # Keys.
 
@@ -190,8 +191,13 @@ class Store(Mapping[str, Value]):
 
     def prefetch(self, keys: Iterable[str]) -> None:
         """Start fetching these records, and return without waiting for their values."""
-        if not self.locator.runs_commands:
-            for record in self.records_at(self.rows_of(keys)):
+        rows = self.rows_of(keys)
+        if self.locator.runs_commands or not len(rows):
+            return
+        if self.locator.is_remote:
+            fetch_ahead(self.locator, rows)
+        else:
+            for record in self.records_at(rows):
                 record.stored.prefetch()
 
     # Other stores over the same files.

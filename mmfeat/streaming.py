@@ -18,7 +18,6 @@ from .errors import (
     FormatError,
     TruncatedError,
     UsageError,
-    file_error,
     marked,
     option,
     suggesting_salvage,
@@ -34,9 +33,11 @@ from .options import Options, absolute, make_options
 from .record import Value, whole_copy, writable
 from .specifiers import Specifier, read_specifier
 from .storage import gzip as gzipped
-from .storage.local import open_local
-from .storage.pipe import PipeSource, command_pipe
+from .storage.buffered import in_order
+from .storage.pipe import PipeSource, command_pipe, open_pipe
 from .storage.source import Buffer, Cursor, Source
+from .storage.storages import LOCAL
+from .urls import is_url, name_of
 
 Streamed = tuple[str, Value]
 Copy = Callable[[Any], Value]
@@ -89,6 +90,10 @@ class _Rest(io.RawIOBase):
         return data
 
 
+def _file_or_stream(name: str) -> str:
+    return name if is_url(name) or LOCAL.exists(name) else "stream"
+
+
 def for_one_pass(options: Options) -> Options:
     """A pass in order has no need to choose between records of one key."""
     return options._replace(duplicates="all") if options.duplicates == "error" else options
@@ -112,9 +117,7 @@ def _from_spooled(
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="mmfeat-") as folder:
-        path = os.path.join(
-            folder, os.path.basename(source.path) if os.path.exists(source.path) else "stream"
-        )
+        path = os.path.join(folder, name_of(_file_or_stream(source.path)))
         with open(path, "wb") as file:
             shutil.copyfileobj(_Rest(source), file)
         options = options._replace(format=options.format if options.kind else name, index_dir=folder)
@@ -151,7 +154,7 @@ def _from_pipe(
 
 def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Streamed]:
     name = source.path
-    hints = hints_for(name if os.path.exists(name) else "stream", options)
+    hints = hints_for(_file_or_stream(name), options)
     count = 0
     try:
         for key, offset, record, buffer, pos in read_in_order(source, hints):
@@ -164,21 +167,18 @@ def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Stre
 
 
 @contextlib.contextmanager
-def opened(location: str) -> Iterator[IO[bytes] | Cursor]:
+def opened(location: str, options: Options) -> Iterator[IO[bytes] | Cursor]:
     if location == "-":
         yield sys.stdin.buffer
     elif location.endswith("|"):
         with command_pipe(location[:-1].strip()) as pipe:
             yield pipe
-    elif os.path.isfile(location):  # Through a source, so that a file that is rewritten meanwhile is noticed.
-        yield Cursor(open_local(absolute(location, os.getcwd()), None, "pread"))
-    else:
-        try:
-            file = open(location, "rb", buffering=0)
-        except OSError as error:
-            raise file_error(location, error) from None
-        with file:
+    elif LOCAL.is_pipe(location):
+        with open_pipe(location) as file:
             yield file
+    else:  # Through a source, so that a file that is rewritten meanwhile is noticed.
+        path = absolute(location, options.cwd)
+        yield in_order(options.storage(path).open(path, None, "pread"))
 
 
 def is_stream(source: Any) -> bool:
@@ -186,25 +186,25 @@ def is_stream(source: Any) -> bool:
     if not isinstance(source, str | os.PathLike):
         return hasattr(source, "read") and not hasattr(source, "keys")
     path = os.fspath(source)
-    if isinstance(source, str) and not os.path.lexists(path):
+    if isinstance(source, str) and not LOCAL.exists(path):
         specifier = read_specifier(path)
         if specifier.is_stream:
             return True
         path = specifier.location
-    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return LOCAL.is_pipe(path)
 
 
 def _is_archive(path: str, table: str | None, options: Options) -> bool:
     """Whether a regular file can be read in one pass, with no index."""
     if (
         table == "scp"
-        or not os.path.isfile(path)
+        or not options.storage(path).is_file(path)
         or options.raw
         or options.segments
         or (options.keys, options.duplicates) != ("record", "error")
     ):
         return False
-    with opened(path) as file:
+    with opened(path, options) as file:
         head = file.read(formats.HEAD)
     if head.startswith(gzipped.MAGIC):
         with contextlib.suppress(zlib.error):
@@ -226,14 +226,14 @@ def values_of(source: Any, options: Options, copy: Copy) -> Iterator[Streamed]:
         return
     if isinstance(source, str | os.PathLike):
         # Only text that the caller typed is a specifier. A Path object or an existing name never runs.
-        is_typed = isinstance(source, str) and not os.path.lexists(source)
+        is_typed = isinstance(source, str) and not LOCAL.exists(source)
         specifier = read_specifier(os.fspath(source)) if is_typed else Specifier(None, os.fspath(source))
         location = specifier.location
         if (is_typed or not specifier.is_stream) and (
             is_stream(source) or _is_archive(location, specifier.table, options)
         ):
             salvage = options.salvage or (specifier.permissive and specifier.table == "ark")
-            with opened(location) as file:
+            with opened(location, options) as file:
                 name = "standard input" if location == "-" else location
                 yield from _from_pipe(name, file, specifier, options._replace(salvage=salvage), copy)
             return

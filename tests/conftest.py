@@ -24,7 +24,7 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test works in a folder of its own, and leaves nothing in the user's cache."""
-    for name in ("MMFEAT_INDEX_DIR", "MMFEAT_ALLOW_PIPES", "MMFEAT_THREADS"):
+    for name in ("MMFEAT_INDEX_DIR", "MMFEAT_ALLOW_PIPES", "MMFEAT_ALLOW_REMOTE", "MMFEAT_THREADS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)

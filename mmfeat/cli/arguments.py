@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import printable
+from ..urls import without_credentials
 from . import corpus, looking
 
 
@@ -16,7 +19,9 @@ class _Parser(argparse.ArgumentParser):
     """Reports bad usage in one line."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {printable(message)}; see {self.prog} --help\n")
+        self.exit(
+            2, f"{self.prog}: error: {printable(without_credentials(message))}; see {self.prog} --help\n"
+        )
 
 
 def _matching(pattern: str, example: str, convert: Callable[..., Any]) -> Callable[[str], Any]:
@@ -36,6 +41,14 @@ _pin = _matching(_COLUMN + r"(\d+)", "183 or labels=60", lambda column, number: 
 _range = _matching(r"(-?\d+)?:(-?\d+)?", "100:300", lambda *ends: slice(*(end and int(end) for end in ends)))
 _count = _matching(r"([1-9]\d*)", "4", int)
 _seconds = _matching(r"(\d*\.?\d+)", "0.01", float)
+
+
+def _json_object(text: str) -> dict[str, object]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    # The text is not quoted, since it may hold credentials.
+    raise argparse.ArgumentTypeError('it is not a JSON object, such as {"anon": true}')
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +78,8 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--salvage", action="store_true", help="keep the records before any damage")
     add("--duplicates", choices=("error", "first", "last"), default="error", help="for a key that repeats")
     add("--allow-pipes", action="store_true", default=None, help="run the shell commands in an scp")
+    add("--allow-remote", action="store_true", default=None, help="follow the URLs in an scp or a manifest")
+    add("--storage-options", type=_json_object, metavar="JSON", help="for fsspec, such as '{\"anon\": true}'")
     add("--io", choices=("auto", "mmap", "pread"), default="auto", help="whether to map files")
 
 

@@ -14,7 +14,19 @@ from ..errors import Error, UsageError, printable, require
 from ..formats.listing import encode_key
 from ..store import Store
 
-_OPTIONS = ("format", "column", "root", "renamed", "index_dir", "salvage", "duplicates", "allow_pipes", "io")
+_OPTIONS = (
+    "format",
+    "column",
+    "root",
+    "renamed",
+    "index_dir",
+    "salvage",
+    "duplicates",
+    "allow_pipes",
+    "io",
+    "allow_remote",
+    "storage_options",
+)
 
 
 def open_options(args: Namespace, column: str | None = None) -> dict[str, Any]:
@@ -33,7 +45,13 @@ def open_store(args: Namespace, column: str | None = None) -> Store:
 
 def open_table(args: Namespace, path: str, **options: Any) -> Store:
     """A small side file, such as a utt2spk."""
-    return opening.open(path, index_dir=args.index_dir, **options)
+    return opening.open(
+        path,
+        index_dir=args.index_dir,
+        allow_remote=args.allow_remote,
+        storage_options=args.storage_options,
+        **options,
+    )
 
 
 def listed_keys(path: str) -> list[str]:

@@ -20,6 +20,7 @@ from ..formats.kaldi import records
 from ..formats.lists import COLUMNS, NoSuchColumn
 from ..store import Store
 from ..transforms import statistics
+from ..urls import without_credentials
 from ..write.appending import Appender
 from ..write.destinations import Destination, destination, open_whole, refuse_existing
 from .common import (
@@ -53,7 +54,7 @@ def index(args: Namespace) -> None:
         mmfeat.index(args.files, scp=args.scp, **options)
     if sys.stderr.isatty():
         for file, count in zip(args.files, counts, strict=True):
-            print(printable(f"{file}: {count:,} records"), file=sys.stderr)
+            print(printable(f"{without_credentials(file)}: {count:,} records"), file=sys.stderr)
 
 
 def _is_list(args: Namespace) -> bool:

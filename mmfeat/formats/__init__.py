@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ..errors import FormatError
 from ..storage.source import Source
+from ..urls import name_of
 from . import audio, fec, filetensor, htk, lilcom, lists, manifests, members, npy, npz, raw, scripts, tar
 from . import zip as zip_files
 from .codec import Encoded
@@ -107,7 +108,7 @@ _HTS_LABEL = re.compile(rb"\s*\d+\s+\d+\s+\S+\s")
 
 def split_name(path: str) -> tuple[str, str]:
     """A file's stem and its suffix in lower case, both as they would be without `.gz`."""
-    name = os.path.basename(path)
+    name = name_of(path)
     stem, suffix = os.path.splitext(name[:-3] if name.lower().endswith(".gz") else name)
     return stem, suffix.lower()
 

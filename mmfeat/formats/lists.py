@@ -19,6 +19,7 @@ import numpy as np
 
 from ..errors import FormatError, UsageError, option
 from ..storage.source import Source
+from ..urls import is_url
 from .codec import Layout
 from .listing import BOM, KEY, MAX_KEY, ROW, Listing
 from .strings import Strings, checksums, windows
@@ -47,6 +48,8 @@ def sniff_scp(head: bytes, path: str) -> bool:
     named = os.fsdecode(line[1] or line[2] or b"")
     if not named or (line[1] and re.search(r"/|\.\w", named)):
         return True
+    if is_url(path):  # Looking would take a request, and no table of words starts with such a name.
+        return bool(re.search(r"\.(ark|mat|npy|wav|flac|htk|fec|ft)(\.gz)?\Z", named))
     return any(os.path.isfile(os.path.join(folder, named)) for folder in ("", os.path.dirname(path)))
 
 

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import Error, FormatError, MissingFileError, file_error
+from ..errors import Error, FormatError, MissingFileError
 from ..formats.listing import decode_key
 from ..options import Options
 from ..storage.gzip import Checkpoints, GzipSource
-from ..storage.local import open_local
 from ..storage.overlap import overlapped
 from ..storage.pipe import run_command
 from ..storage.source import Source
-from ..storage.version import UNSEEN, Version, changed, confirm, version_of
+from ..storage.version import UNSEEN, Version, changed
+from ..urls import is_url
 from .files import VERSION_FIELDS, File, Role
 from .index import Index, forbidden_command, own_index
 from .paths import Paths
@@ -27,7 +26,7 @@ from .scanning import open_content
 _SMALL_GZIP = 1 << 20
 # Looking at more files than this would make `open` slow, so their times are judged when they are first read.
 _MAX_LOOKED_AT_ON_OPEN = 1024
-_SEEN = np.dtype([("state", "i8"), *((name, "i8") for name in VERSION_FIELDS)])
+_SEEN = np.dtype([(name, "i8") for name in ("state", "inflated_size", *VERSION_FIELDS)])
 _UNKNOWN, _LOOKED_AT, _READ = range(3)
 
 
@@ -60,11 +59,14 @@ class Archives:
         self.sources: dict[int, Source] = {}
         self._seen = np.zeros(len(index.table.files), _SEEN)
         self._paths = Paths(index.options, lambda: _target_names(index))
+        self.is_remote = is_url(index.options.root or index.inputs.anchor)
+        """Whether files are known to be behind URLs. Those of a local list show that as they are opened."""
         self._opened_ns = time.time_ns() if moment is None else moment.opened_ns
         if moment is not None:
             self._seen[moment.files] = moment.versions
         elif len(self.targets) <= _MAX_LOOKED_AT_ON_OPEN:
-            for _ in overlapped(self._look_at, self.targets):
+            self._survey(self.targets)
+            for _ in overlapped(self._look_at, self.targets, at_once=self.is_remote):
                 pass
 
     @property
@@ -76,12 +78,28 @@ class Archives:
         files = np.flatnonzero(self._seen["state"])
         return Moment(self._opened_ns, files, self._seen[files])
 
+    def _survey(self, numbers: Iterable[int]) -> None:
+        """Have the versions of those files at hand, if they are remote and a few listings can tell them."""
+        if not (self.is_remote or self.index.options.allow_remote):
+            return
+        files = {number: self.index.file(number) for number in numbers}
+        self._paths.survey(file.name for file in files.values())
+
+        def path_of(number: int) -> str:
+            with contextlib.suppress(Error):
+                return self._path(number, files[number])
+            return ""
+
+        self._paths.storages.survey(overlapped(path_of, files))
+
     def _look_at(self, number: int) -> None:
         # A missing file is an error only for whoever reads it.
-        with contextlib.suppress(Error, OSError):
+        with contextlib.suppress(Error):
             if (file := self.index.file(number)).role == Role.TARGET:
-                status = os.stat(self._path(number, file))
-                self._seen[number] = _LOOKED_AT, status.st_size, status.st_mtime_ns, 0, 0
+                path = self._path(number, file)
+                if (seen := self._paths.storages.of(path).look(path)) is not None:
+                    self._seen[number] = _LOOKED_AT, -1, *seen
+                    self.is_remote |= is_url(path)
 
     def _path(self, number: int, file: File) -> str:
         inputs = self.index.inputs
@@ -104,46 +122,63 @@ class Archives:
                 raise forbidden_command(f"{index.inputs.path(file.parent)}: {file.name!r}")
             return run_command(file.name[:-1].rstrip(), options.cwd)
         path = self._path(number, file)
-        if file.role == Role.TARGET:
-            state, *seen = self._seen[number].item()
-            source = open_target(path, Version(*seen) if state == _READ else file.version, options)
-            self._note(number, file, path, source.version)
-        else:
-            source = self._open_input(number, file, path)
+        source = (self._open_target if file.role == Role.TARGET else self._open_input)(number, file, path)
+        self.is_remote |= source.is_remote
         return self.sources.setdefault(number, source)
+
+    def _open_target(self, number: int, file: File, path: str) -> Source:
+        options = self.index.options
+        state, _, *fields = self._seen[number].item()
+        seen = Version(*fields)
+        try:
+            if is_url(path):
+                source = self._open_object(file, path, None if state == _UNKNOWN else seen)
+            else:
+                source = open_target(path, seen if state == _READ else file.version, options)
+        except MissingFileError:
+            if state != _UNKNOWN:
+                raise changed(path, exists=False) from None
+            raise
+        self._note(number, file, path, source.version, source.size if isinstance(source, GzipSource) else -1)
+        return source
+
+    def _open_object(self, file: File, url: str, seen: Version | None) -> Source:
+        options = self.index.options
+        # The sidecar knows that this version is not gzip, so the object needs no request until it is read.
+        if seen is not None and seen.same_content(file.version) and file.gzip is None:
+            return options.storage(url).reopen(url, seen, options.io)
+        # Where each file is one record, the request that opens it may as well bring all of it.
+        if len(self.targets) == len(self.index.table):
+            return open_target(url, seen or file.version, options)
+        source = open_target(url, None, options)
+        source.release()
+        return source
 
     def _open_input(self, number: int, file: File, path: str) -> Source:
         index = self.index
-        try:
-            source = open_local(path, file.version, index.options.io if file.gzip is None else "pread")
-        except MissingFileError:
-            raise changed(path) from None
-        if not source.version.same_content(file.version):
-            raise changed(path)
+        io = index.options.io if file.gzip is None else "pread"
+        source = index.options.storage(path).reopen(path, file.version, io)
         return source if file.gzip is None else GzipSource(source, lambda: index.file(number).gzip)
 
-    def _note(self, number: int, file: File, path: str, version: Version) -> None:
+    def _note(self, number: int, file: File, path: str, version: Version, inflated_size: int) -> None:
         """Hold a listed file's version against the store's moment, and against the one that its shapes are of."""
-        state, *fields = self._seen[number].item()
+        state, _, *fields = self._seen[number].item()
         seen, has_saved_version = Version(*fields), version.same_content(file.version)
-        if state == _READ:
+        if state == _READ or (state == _LOOKED_AT and is_url(path)):
             is_same = version.same_content(seen)
         elif state == _LOOKED_AT:
             is_same = (version.size, version.mtime_ns) == (seen.size, seen.mtime_ns)
         else:
-            is_same = has_saved_version or not self._was_touched_since_opening(path)
+            is_same = has_saved_version or not self._was_touched_since_opening(path, version)
         if not is_same:
             raise changed(path)
         if file.version != UNSEEN and not has_saved_version:
             self.index.drop_shapes()
-        self._seen[number] = _READ, *version
+        self._seen[number] = _READ, inflated_size, *version
 
-    def _was_touched_since_opening(self, path: str) -> bool:
-        try:
-            # A time in the future only shows that the server's clock is ahead.
-            return self._opened_ns < os.stat(path).st_ctime_ns <= time.time_ns()
-        except OSError as error:
-            raise file_error(path, error) from None
+    def _was_touched_since_opening(self, path: str, version: Version) -> bool:
+        # A time in the future only shows that the server's clock is ahead.
+        return self._opened_ns < self.index.options.storage(path).touched_ns(path, version) <= time.time_ns()
 
     def confirm_shapes(self, numbers: Iterable[int]) -> None:
         """Make sure that any saved shapes are those of these files as they are, without keeping one open."""
@@ -152,24 +187,29 @@ class Archives:
             file = self.index.file(number)
             if file.role == Role.TARGET and file.version != UNSEEN:
                 path = self._path(number, file)
-                self._note(number, file, path, confirm(path, file.version) or version_of(path))
+                storage = self._paths.storages.of(path)
+                version = storage.confirm(path, file.version) or storage.version(path)
+                self._note(number, file, path, version, -1 if file.gzip is None else file.gzip.size)
 
         states = self._seen["state"]
         unread = [number for number in numbers if number in self.targets and states[number] != _READ]
+        self._survey(unread)
         for _ in overlapped(confirm_one, unread):
             pass
 
     def adopt(self, moment: Moment) -> None:
         """Take on the versions that another process read, which must be the ones seen here."""
-        for number, (state, *version) in zip(moment.files.tolist(), moment.versions.tolist(), strict=True):
+        for number, (state, inflated_size, *version) in zip(
+            moment.files.tolist(), moment.versions.tolist(), strict=True
+        ):
             if state == _READ:
                 file = self.index.file(number)
-                self._note(number, file, self._path(number, file), Version(*version))
+                self._note(number, file, self._path(number, file), Version(*version), inflated_size)
 
     def files_as_read(self) -> np.ndarray:
         """The table's `files` section, with the versions that were read."""
         files, was_read = self.index.whole().files.copy(), self._seen["state"] == _READ
-        for name in VERSION_FIELDS:
+        for name in ("inflated_size", *VERSION_FIELDS):
             files[name][was_read] = self._seen[name][was_read]
         return files
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..options import Options
+from ..storage import whole
 from . import sidecar as sidecars
 from .build import build
 from .catalog import Catalog
@@ -68,8 +67,7 @@ def _audited(path: str, check: Callable[[], object]) -> Iterator[str]:
     except sidecars.OtherVersion:
         pass
     except DamagedSidecar as damage:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+        whole.remove(path)
         yield f"{path} {damage}; it has been discarded"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -12,14 +11,16 @@ from ..formats.kaldi.settling import settle_kinds
 from ..options import Options
 from ..storage.buffered import Buffered
 from ..storage.source import Source
+from ..storage.storages import LOCAL
 from ..storage.version import changed
+from ..urls import is_url
 from .catalog import Catalog
 from .files import Role, read_file
 from .header import Header
 from .inputs import IN_FOLDER, Inputs, one_file
 from .merging import merge
 from .scanning import Scan, hints_for, open_content, scan_file
-from .sidecar import DamagedSidecar, Sections
+from .sidecar import SUFFIX, DamagedSidecar, Sections, places
 from .table import Table
 
 if TYPE_CHECKING:
@@ -29,10 +30,17 @@ if TYPE_CHECKING:
 _REUSE_FROM = 1 << 20
 
 
+def _may_have_sidecar(path: str, options: Options) -> bool:
+    # Of a remote file, only a sidecar that is here already is worth a request.
+    if is_url(path):
+        return any(map(LOCAL.exists, places(path + SUFFIX, options.index_dir)))
+    return (seen := LOCAL.look(path)) is not None and seen.size >= _REUSE_FROM
+
+
 def _scan_from_sidecar(path: str, declared: str | None, options: Options) -> Scan | None:
     """What a file's own sidecar says, as after `mmfeat index` ran on each archive of a corpus."""
     try:
-        if options.keys != "record" or os.stat(path).st_size < _REUSE_FROM:
+        if options.keys != "record" or not _may_have_sidecar(path, options):
             return None
         table = Catalog(one_file(path, None if declared == IN_FOLDER else declared), options).find().table
         if table is None or table.header.damage or table.header.duplicates or not table.header.formats:

@@ -18,7 +18,9 @@ from ..errors import Error, marked, warn
 from ..formats.listing import decode_key
 from ..options import Options
 from ..storage.overlap import overlapped
-from ..storage.version import Version, confirm
+from ..storage.storages import Storages
+from ..storage.version import Version
+from ..urls import is_url, without_query
 from . import sidecar as sidecars
 from .files import VERSION_FIELDS, Role
 from .header import Header
@@ -51,6 +53,7 @@ class Catalog:
         shaping = options.format, self._hints.kind, options.raw, options.column, options.keys, options.renamed
         self.table_options = json.dumps([*shaping, declared])
         variant = f"{self.table_options} {options.duplicates} {options.salvage}"
+        self._is_remote = is_url(inputs.sidecar)
         self._names = (
             inputs.sidecar,
             sidecars.companion_name(inputs.sidecar, f"{zlib.crc32(variant.encode()):08x}"),
@@ -71,21 +74,25 @@ class Catalog:
         """Whether the table was made of these very files, as they are now."""
         inputs, files = self.inputs, table.input_files()
         names = table.sidecar.read("names", 0, int(files["name_start"][-1]) + int(files["name_nbytes"][-1]))
-        if table.header.base is not None or decode_key(names).split("\0") != inputs.names:
+        if table.header.base is not None or decode_key(names).split("\0") != inputs.saved_names():
             return False
         if len(files) != len(inputs.names) or table.header.stem not in (None, self._hints.stem):
             return False
         is_list = (files["role"] == Role.LIST).tolist()
         costs = np.where(is_list, files["size"], _BYTES_PER_OPEN)
         # After a corpus has been copied, each file's stamp differs, and its digest has to be compared.
-        restamped = self.companion(table, "stamps") if costs.sum() > _RESTAMP_FROM else None
+        restamped = (
+            self.companion(table, "stamps") if costs.sum() > _RESTAMP_FROM and not self._is_remote else None
+        )
         if restamped and len(stamps := restamped.array("stamps", "<i8")) == len(files):
             files = files.copy()
             files["stamp"] = stamps
         known = list(map(Version._make, files[VERSION_FIELDS].tolist()))
         stamps_now = []
+        storages, paths = Storages(self.options.storage_options), self._data()
+        storages.survey(paths)
         for version in overlapped(
-            lambda n: confirm(inputs.path(n), known[n], whole=is_list[n]), range(len(files))
+            lambda n: storages.of(paths[n]).confirm(paths[n], known[n], whole=is_list[n]), range(len(files))
         ):
             if version is None:
                 return False
@@ -94,23 +101,62 @@ class Catalog:
             self.save_companion(table, "stamps", Header(), {"stamps": np.array(stamps_now, "<i8")})
         return True
 
+    def _is_shared(self) -> bool:
+        """Whether a sidecar can lie beside remote files. A URL with a query, such as a signed one, has no beside."""
+        return self._is_remote and without_query(self.inputs.sidecar) == self.inputs.sidecar
+
+    def _download(self, url: str) -> Sidecar | None:
+        try:
+            sidecar = Sidecar(Storages(self.options.storage_options).remote.read(url))
+        except Error:
+            return None
+        sidecar.check_all()
+        return sidecar
+
+    def _keep_copy(self, downloaded: Sidecar, name: str) -> Sidecar:
+        """A copy on this machine spares later opens the download, and processes share its memory."""
+        with contextlib.suppress(OSError, Error, DamagedSidecar):
+            path = sidecars.save([downloaded.buffer], name, self.options.index_dir, [name], lambda _: False)
+            if (copy := self._load(path)) and copy.digest() == downloaded.digest():
+                return copy
+        return downloaded
+
+    def publish(self, base: Table, shapes: Table | None) -> None:
+        if not self._is_shared() or self.options.index_dir:
+            return
+        tables = {self._name_of(base): base, self._companion_name(base, "shapes"): shapes}
+        for url, table in tables.items():
+            if table is None:
+                continue
+            with contextlib.suppress(DamagedSidecar):
+                if (theirs := self._download(url)) and theirs.digest() == table.sidecar.digest():
+                    continue
+            try:
+                Storages(self.options.storage_options).remote.write(url, table.sidecar.buffer[:])
+            except Error:  # The store is read-only, and the sidecar stays in the user's cache.
+                return
+
     def _paths(self) -> Iterator[str]:
         for paths in zip(
             *(sidecars.places(name, self.options.index_dir) for name in self._names), strict=True
         ):
             yield from paths
+        if self._is_shared():
+            yield from self._names
 
     def find(self) -> Finding:
         finding = Finding("missing")
         for path in self._paths():
             try:
-                if (sidecar := self._load(path)) is not None:
+                if (sidecar := self._download(path) if is_url(path) else self._load(path)) is not None:
                     table = Table(sidecar)
                     if sidecar.header.inputs == len(self.inputs.names) and self._suits_options(
                         sidecar.header
                     ):
                         if self._is_current(table):
-                            return Finding("fresh", table)
+                            return Finding(
+                                "fresh", Table(self._keep_copy(sidecar, path)) if is_url(path) else table
+                            )
                     finding = Finding("stale")
             except sidecars.OtherVersion:
                 finding = Finding("stale")
@@ -159,9 +205,12 @@ class Catalog:
             )
         return Table(self._as_saved(pieces, path), is_sound=True)
 
-    def _companion_name(self, base: Table, tag: str) -> str:
+    def _name_of(self, base: Table) -> str:
         is_usual = (base.sidecar.path or "") in sidecars.places(self._names[0], self.options.index_dir)
-        return sidecars.companion_name(self._names[0 if is_usual else 1], tag)
+        return self._names[0 if is_usual else 1]
+
+    def _companion_name(self, base: Table, tag: str) -> str:
+        return sidecars.companion_name(self._name_of(base), tag)
 
     def companion_paths(self, base: Table, tag: str) -> Iterator[str]:
         return sidecars.places(self._companion_name(base, tag), self.options.index_dir)
@@ -179,6 +228,11 @@ class Catalog:
                     tag == "shapes" or tag in sidecar.header.sections
                 ):
                     return sidecar
+        if tag == "shapes" and self._is_shared():
+            with contextlib.suppress(DamagedSidecar):
+                sidecar = self._download(url := self._companion_name(base, tag))
+                if sidecar and sidecar.header.base == base.sidecar.digest():
+                    return self._keep_copy(sidecar, url)
         return None
 
     def save_companion(self, base: Table, tag: str, header: Header, sections: Sections) -> Sidecar:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import zlib
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from ..errors import CommandError, FormatError, StaleIndexError, UsageError, opt
 from ..formats import CONTAINERS
 from ..formats.codec import Codec
 from ..options import Options
+from ..storage import whole
 from ..storage.version import Version, changed
 from .build import build
 from .catalog import Catalog
@@ -117,8 +117,7 @@ class Index:
     def discard(self) -> None:
         """Remove sidecars that have proved wrong, so that the next open scans again."""
         for path in {self.table.sidecar.path, self.base.sidecar.path}:
-            with contextlib.suppress(OSError):
-                os.unlink(path or "")
+            whole.remove(path or "")
 
     def whole(self) -> Table:
         """The table, every byte of it sound."""
@@ -169,6 +168,10 @@ class Index:
             self.catalog.save_companion(self.base, "shapes", header, sections), is_sound=True
         )
         return table
+
+    def publish(self) -> None:
+        """Put the sidecars of remote files beside them, where that is allowed, for other machines to use."""
+        self.catalog.publish(self.base, None if self.table is self.base else self.table)
 
     def order(self) -> np.ndarray:
         """The rows in key order, which is worked out and saved when it is first needed."""

@@ -5,18 +5,32 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..errors import MissingFileError, UsageError, either, file_error
+from ..errors import MissingFileError, UsageError, either
 from ..options import Options, absolute
 from ..specifiers import read_specifier
-from ..storage.version import open_file
+from ..storage.overlap import overlapped
+from ..storage.storages import LOCAL, Storage, Storages
+from ..urls import (
+    child_of,
+    folder_of,
+    is_url,
+    is_web,
+    name_of,
+    origin_of,
+    unescaped,
+    without_credentials,
+    without_query,
+    without_user,
+)
 from .sidecar import SUFFIX
 
 PARTIAL = ".partial"
 IN_FOLDER = "folder"
 _NOTES = (".md", ".rst", ".log", ".json", ".yaml", ".yml", ".toml", ".conf", ".sh", ".py")
+_CHAINED_URL = re.compile(r"\w+::\w+://|\w+://.*::\w+://")
 _LISTS = (".scp", ".lst")
 
 
@@ -25,7 +39,7 @@ class Inputs(NamedTuple):
 
     anchor: str
     names: list[str]
-    """One empty name if the anchor is the only file."""
+    """One empty name if the anchor is the only file. A name is a whole path or URL if the files share no folder."""
     declared: list[str | None]
     """What a specifier says (``ark``, ``scp``, ``ark,p``, ``scp,p``), `IN_FOLDER` if nobody named the file, or None."""
     sidecar: str
@@ -33,7 +47,22 @@ class Inputs(NamedTuple):
 
     def path(self, number: int) -> str:
         name = self.names[number]
+        if is_url(name) or (name.startswith("/") and is_url(self.anchor)):
+            return name
         return f"{self.anchor.rstrip('/')}/{name}" if name else self.anchor
+
+    def plain_name(self, number: int) -> str:
+        """The name with no credentials and no escapes of a URL."""
+        name = self.names[number]
+        if not name or not is_web(self.anchor):
+            return name
+        return unescaped(without_user(self.path(number))).removeprefix(
+            unescaped(without_user(self.anchor)).rstrip("/") + "/"
+        )
+
+    def saved_names(self) -> list[str]:
+        """The names as a sidecar has them."""
+        return list(map(without_credentials, self.names)) if is_url(self.anchor) else self.names
 
     def is_permissive(self, number: int) -> bool:
         return self.declared[number] in ("ark,p", "scp,p")
@@ -65,86 +94,90 @@ def _is_ours(name: str) -> bool:
     return name.startswith(".") or name.endswith((SUFFIX, PARTIAL))
 
 
-def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) in above:
-        return
-    try:
-        with os.scandir(folder) as entries:
-            listed = sorted((entry.path, entry.is_dir()) for entry in entries if not _is_ours(entry.name))
-    except OSError as error:
-        raise file_error(folder, error, "list") from None
-    for path, is_folder in listed:
-        if is_folder:
-            yield from _walk(path, (*above, real))
-        elif not path.lower().removesuffix(".gz").endswith(_NOTES):
-            yield path
-
-
-def _first_target(path: str) -> str:
+def _first_target(path: str, storage: Storage) -> str:
     """The name of the first file that a list points to. A list beside its data only repeats their keys."""
-    with open(open_file(path)[0], "rb") as file:
-        line = file.read(1 << 13).strip().partition(b"\n")[0].strip()
+    line = storage.open(path, None, "pread").peek(0, 1 << 13).strip().partition(b"\n")[0].strip()
     return os.fsdecode(re.split(rb"[/\s=]", re.sub(rb"(:\d+)?(\[[^\[]*\])?\Z", b"", line))[-1])
 
 
-def _folder(folder: str, options: Options) -> Iterable[tuple[str, str | None]]:
-    features = os.path.join(folder, "feats.scp")
-    if os.path.exists(features) and os.path.exists(os.path.join(folder, "utt2spk")):
+def _folder(folder: str, storage: Storage) -> Iterable[tuple[str, str | None]]:
+    features = child_of(folder, "feats.scp")
+    if storage.is_file(features) and storage.is_file(child_of(folder, "utt2spk")):
         return [(features, None)]
-    paths = list(_walk(folder))
+    found = storage.walk(folder, lambda name: not _is_ours(name))
+    paths = [path for path in found if not path.lower().removesuffix(".gz").endswith(_NOTES)]
     if listings := [path for path in paths if path.lower().endswith(_LISTS)]:
-        names = set(map(os.path.basename, paths))
-        repeating = {path for path in listings if _first_target(path) in names}
+        names = set(map(name_of, paths))
+        repeating = {path for path in listings if _first_target(path, storage) in names}
         paths = [path for path in paths if path not in repeating]
     if not paths:
         raise MissingFileError(f"{folder}: the folder holds no feature files")
     return [(path, IN_FOLDER) for path in paths]
 
 
-def _expand(text: str, options: Options) -> tuple[str, list[tuple[str, str | None]]]:
+def _matches(text: str, path: str, storage: Storage, options: Options) -> list[str]:
+    if not re.search(r"[*\[]" if is_web(path) else r"[*?\[]", text):
+        if storage.is_remote:
+            storage.version(path)  # The server's own words tell a missing bucket from a missing key.
+        raise MissingFileError(f"{text!r}: no such file or folder")
+    found = storage.glob(path if is_url(text) else text, options.cwd)
+    matches = sorted(absolute(name, options.cwd) for name in found if not _is_ours(os.path.basename(name)))
+    if "**" in text:
+        matches = [match for match in matches if not storage.is_folder(match) and PARTIAL + "/" not in match]
+    if not matches:
+        raise MissingFileError(f"{text!r}: no file matches this pattern")
+    return matches
+
+
+def _expand(text: str, options: Options, storages: Storages) -> tuple[str, list[tuple[str, str | None]]]:
     """The place that `text` names, and its files."""
     path, declared = absolute(text, options.cwd), None
-    if not os.path.lexists(path):
+    if not (exists := bool(text) and not is_url(path) and LOCAL.exists(path)):
+        if _CHAINED_URL.match(text):
+            raise UsageError(f"{text!r}: fsspec's chained URLs are not read; give the last URL alone")
         specifier = read_specifier(text)
         if specifier.is_stream:
             remedy = either("use mmfeat.stream", "save it to a file first")
             raise UsageError(f"{text!r} can be read only once and in order; {remedy}")
         text, declared = specifier.location, specifier.table and specifier.table + ",p" * specifier.permissive
         path = absolute(text, options.cwd)
-    matches = [path]
-    if not text or not os.path.lexists(path):
-        if not re.search(r"[*?\[]", text):
-            raise MissingFileError(f"{text!r}: no such file or folder")
-        import glob
-
-        found = glob.glob(text, root_dir=options.cwd, recursive=True)
-        matches = sorted(
-            absolute(name, options.cwd) for name in found if not _is_ours(os.path.basename(name))
-        )
-        if "**" in text:
-            matches = [match for match in matches if not os.path.isdir(match) and PARTIAL + "/" not in match]
-        if not matches:
-            raise MissingFileError(f"{text!r}: no file matches this pattern")
+    storage = storages.of(path)
+    exists = exists or (bool(text) and storage.exists(path))
     files: list[tuple[str, str | None]] = []
-    for match in matches:
-        files += _folder(match, options) if os.path.isdir(match) else [(match, declared)]
+    for match in [path] if exists else _matches(text, path, storage, options):
+        files += _folder(match, storage) if storage.is_folder(match) else [(match, declared)]
     return path, files
 
 
 def find_inputs(texts: tuple[str, ...], options: Options) -> Inputs:
     if not texts:
         raise UsageError("the list of files to open is empty")
-    places, groups = zip(*(_expand(text, options) for text in texts), strict=True)
+    storages = Storages(options.storage_options)
+    storages.survey(texts)
+    expanded = overlapped(lambda text: _expand(text, options, storages), texts)
+    places, groups = zip(*expanded, strict=True)
     paths, declared = map(list, zip(*(file for group in groups for file in group), strict=True))
     if len(paths) == 1 and declared[0] != IN_FOLDER:
         inputs = one_file(paths[0], declared[0])
         column = f".{options.column.replace('*', 'names')}" if options.column else ""
         return inputs._replace(sidecar=paths[0] + column + SUFFIX)
-    is_folder = len(places) == 1 and os.path.isdir(places[0])
-    anchor = places[0] if is_folder else os.path.dirname(os.path.commonprefix(paths))
-    cut = len(anchor.rstrip("/")) + 1
+    is_folder = len(places) == 1 and storages.of(places[0]).is_folder(places[0])
+    urls = list(filter(is_url, paths))
+    if (
+        len(set(map(origin_of, urls))) > 1
+        or 0 < len(urls) < len(paths)
+        or any(url != without_query(url) for url in urls)
+    ):
+        anchor, names, asked = urls[0], paths, list(map(without_user, places))
+    else:
+        anchor = places[0] if is_folder else os.path.dirname(os.path.commonprefix(paths))
+        cut = len(anchor.rstrip("/")) + 1
+        names, asked = [path[cut:] for path in paths], [os.path.relpath(place, anchor) for place in places]
     # Named for what was asked, so that a pattern keeps one sidecar as its matches change.
-    asked = "\0".join([options.column or "", *(os.path.relpath(place, anchor) for place in places)])
-    home = anchor if is_folder else os.path.dirname(paths[0])
-    sidecar = os.path.join(home, f".{zlib.crc32(os.fsencode(asked)):08x}{SUFFIX}")
-    return Inputs(anchor, [path[cut:] for path in paths], declared, sidecar)
+    digest = zlib.crc32(os.fsencode("\0".join([options.column or "", *asked])))
+    return Inputs(
+        anchor,
+        names,
+        declared,
+        child_of(anchor if is_folder else folder_of(paths[0]), f".{digest:08x}{SUFFIX}"),
+    )

@@ -14,6 +14,7 @@ from ..errors import DuplicateKeyError, FormatError, option
 from ..formats import lists, members
 from ..formats.listing import Listing, decode_key, encode_key, place_keys
 from ..options import Options
+from ..urls import without_credentials
 from .files import File, Role, pack_files
 from .header import Header
 from .inputs import Inputs
@@ -102,7 +103,7 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
     ending = members.settle_column(inputs.anchor, containers, options.column)
     for number, scan in enumerate(scans):
         name, path = inputs.names[number], inputs.path(number)
-        files.append(File(name, scan.role, scan.version, gzip=scan.gzip))
+        files.append(File(without_credentials(name), scan.role, scan.version, gzip=scan.gzip))
         if scan.role == Role.SKIPPED:
             skipped[number] = scan.problem or ""
             continue
@@ -113,7 +114,9 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
         if not name and (scan.listing.uses_stem or options.keys != "record"):
             stem = formats.split_name(path)[0]
         if (located := scan.located) is None:
-            listing.absorb(scan.listing, number, _renamer(name, path, scan, options.keys, ending))
+            listing.absorb(
+                scan.listing, number, _renamer(inputs.plain_name(number), path, scan, options.keys, ending)
+            )
             continue
         if located.ranges is not None:
             ranged[listing.count] = located.ranges

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,9 +16,10 @@ from ..progress import Progress
 from ..storage import gzip as gzipped
 from ..storage.buffered import Buffered
 from ..storage.gzip import Checkpoints, GzipSource
-from ..storage.local import open_local
 from ..storage.source import Source
-from ..storage.version import Version, version_of
+from ..storage.storages import LOCAL
+from ..storage.version import Version
+from ..urls import is_url, name_of
 from .files import Role
 from .inputs import IN_FOLDER
 
@@ -44,8 +44,8 @@ def open_content(
     saved: Callable[[Version], Checkpoints | None] | None = None,
 ) -> Source:
     """A source of the file's content, inflated if it is gzip. `saved` gives checkpoints made earlier."""
-    source = open_local(path, known, options.io)
-    named_gzip = path.lower().endswith(".gz")
+    source = options.storage(path).open(path, known, options.io)
+    named_gzip = name_of(path).lower().endswith(".gz")
     # Among many raw files, some begin with any three given bytes.
     if named_gzip or options.raw is None:
         start = source.read(0, min(3, source.size))
@@ -55,7 +55,7 @@ def open_content(
 
 
 def hints_for(path: str, options: Options) -> Hints:
-    kind = options.kind or (None if options.format else kind_by_name(os.path.basename(path)))
+    kind = options.kind or (None if options.format else kind_by_name(name_of(path)))
     stem = formats.split_name(path)[0]
     return Hints(stem, kind, options.raw, options.salvage, bool(options.format), column=options.column)
 
@@ -102,10 +102,10 @@ def scan_source(source: Source, version: Version, declared: str | None, options:
         if damage:
             raise FormatError(damage)
         # Any line of a list may matter, so its digest covers all of it.
-        whole = version_of(path, whole=True)
+        whole = version if is_url(path) else LOCAL.version(path, whole=True)
         located = formats.LISTS[name](source, options.column)
         return Scan(Role.LIST, whole, located.listing, name, located=located)
-    with Progress(os.path.basename(path), source.size, "B") as progress:
+    with Progress(name_of(path), source.size, "B") as progress:
         listing = Listing(progress.reach if progress.visible else None)
         try:
             formats.FORMATS[name].scan(source, hints, listing)
@@ -124,4 +124,5 @@ def scan_file(path: str, declared: str | None, options: Options) -> Scan:
     except TruncatedError as error:
         raise suggesting_salvage(error) from None
     source.check()
+    source.release()
     return scan

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import struct
@@ -15,12 +14,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..atomic import replacing
 from ..errors import Error
-from ..storage import maps
-from ..storage.local import OpenFile
+from ..storage import whole
 from ..storage.source import Buffer, bytes_of
-from ..storage.version import open_file
+from ..storage.storages import LOCAL
+from ..storage.whole import WholeFile
+from ..urls import is_url, name_of, without_user
 from .header import Header
 
 if TYPE_CHECKING:
@@ -32,7 +31,6 @@ SUFFIX = ".mmidx"
 BLOCK = 1 << 14
 _PREAMBLE = struct.Struct("<8sIII")
 _ALIGNMENT = 64
-_MAP_FROM = 1 << 20
 
 Sections = Mapping[str, np.ndarray | bytes | bytearray]
 Pieces = list[bytes | memoryview]
@@ -78,7 +76,7 @@ def serialise(header: Header, sections: Sections) -> Pieces:
 
 
 def digest_of(pieces: Pieces) -> int:
-    """What `Sidecar.digest` will give for these bytes."""
+    """What `Sidecar.digest` will give for the result of `serialise`."""
     preamble, header, *_, checksums = pieces
     return zlib.crc32(b"".join((preamble, header, checksums)))
 
@@ -86,10 +84,9 @@ def digest_of(pieces: Pieces) -> int:
 class Sidecar:
     """A sidecar's bytes. Only the header is checked at first, so opening costs the same at any size."""
 
-    def __init__(self, buffer: Buffer, path: str | None = None, file: OpenFile | None = None) -> None:
+    def __init__(self, buffer: Buffer, path: str | None = None, file: WholeFile | None = None) -> None:
         """`file` is the one that the buffer maps, if it is a map."""
         self.buffer, self.path, self._file = buffer, path, file
-        self._mtime_ns = os.fstat(file.fd).st_mtime_ns if file else 0
         magic, version, length, checksum = _PREAMBLE.unpack(buffer[: _PREAMBLE.size].ljust(_PREAMBLE.size))
         if magic == MAGIC and version != VERSION:
             raise OtherVersion(f"is of version {version}")
@@ -162,26 +159,19 @@ class Sidecar:
             self._unchecked = False
 
     def check_unchanged(self) -> None:
-        """`cp` overwrites a file under its map, and on NFS another host can take it away."""
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                status = os.fstat(self._file.fd)
-                if (status.st_size, status.st_mtime_ns) == (len(self.buffer), self._mtime_ns):
-                    return
+        if self._file is not None and not self._file.is_intact():
             raise DamagedSidecar("was overwritten while open")
 
 
 def load(path: str, *, may_map: bool) -> Sidecar | None:
     """The sidecar at `path`, or None if there is none to read. Raises `DamagedSidecar`."""
     try:
-        fd, status = open_file(path)
-        file = OpenFile(fd, status)
-        if may_map and status.st_size >= _MAP_FROM and (mapped := maps.map_file(fd, status.st_size, path)):
-            return Sidecar(mapped, path, file)
-        with open(fd, "rb", buffering=0, closefd=False) as stream:
-            sidecar = Sidecar(stream.readall(), path)
+        file = WholeFile(path, may_map=may_map)
     except OSError:
         return None
+    if file.is_mapped:
+        return Sidecar(file.buffer, path, file)
+    sidecar = Sidecar(file.buffer, path)
     sidecar.check_all()
     return sidecar
 
@@ -195,16 +185,16 @@ def _elsewhere(folder: str, name: str) -> str:
     """One folder serves every corpus, so the file's name carries a digest of the whole path."""
     import hashlib
 
-    digest = hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()
-    stem = os.path.basename(name).removesuffix(SUFFIX)
+    digest = hashlib.blake2b(os.fsencode(without_user(name)), digest_size=8).hexdigest()
+    stem = name_of(name).removesuffix(SUFFIX)
     return os.path.join(folder, f"{stem.lstrip('.')[:50]}.{digest}{SUFFIX}")
 
 
 def places(name: str, index_dir: str | None, *, to_write: bool = False) -> Iterator[str]:
-    """Where a sidecar may be, best first. `name` is its path beside the data."""
+    """Where on this machine a sidecar may be, best first. `name` is its path beside the data."""
     if index_dir:
         yield _elsewhere(index_dir, name)
-    if not (index_dir and to_write):
+    if not (index_dir and to_write) and not is_url(name):
         yield name
     import platformdirs
 
@@ -223,11 +213,10 @@ def save(
     for path in places(name, index_dir, to_write=True):
         try:
             if path != name:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-            exists = os.path.lexists(path)
+                whole.make_folder_for(path)
+            exists = LOCAL.exists(path)
             if not (exists and keep(path)):
-                with replacing(path, like=data, if_absent=not exists) as file:
-                    file.writelines(pieces)
+                whole.write(path, pieces, data, if_absent=not exists)
             return path
         except (OSError, Error) as error:
             failures.append(error)

@@ -17,6 +17,7 @@ from ..opening import open_with
 from ..options import Path, make_options
 from ..shapes import shapes_of_all
 from ..store import Store
+from ..urls import is_url, without_credentials
 from ..write.destinations import as_location, check_scp
 from ..write.scp import write_scp
 
@@ -43,6 +44,7 @@ def index(source: Any, *, scp: Path | None = None, executor: Executor | None = N
         index(source, executor=executor, **options | {"segments": None})
     elif len(store) == len(store.index.table):  # Unless scp,p: has left lines out, which have no shapes.
         shapes_of_all(store.locator, executor)
+    store.index.publish()
     if scp is not None:
         export_scp(store, scp)
     return store
@@ -61,6 +63,8 @@ def _scp_lines(store: Store) -> Iterator[bytes]:
             raise UsageError(
                 f"{path}: an scp can point only into plain Kaldi archives and at one-record files"
             )
+        if is_url(path):
+            return location_of(without_credentials(path))
         # As Kaldi does, repeat the path as it was typed.
         relative = not any(os.path.isabs(text.rpartition(":")[2]) for text in store.locator.texts)
         return location_of(os.path.relpath(path, index.options.cwd) if relative else path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator
 
 from .overlap import overlapped
-from .source import PAGE, Source, Window
+from .source import PAGE, Cursor, Source, Window
 from .timing import WaitTimer
 
 _PIECE = 1 << 20
@@ -59,7 +59,9 @@ class Buffered(Source):
         stop = min(self.size, stop + max(self._step, min(stop - start, _PIECE) // 4))
         self._timer.start()
         self._buffer, self._base = self._source.read(start, stop), start
-        self._longest_hop_to_read = self._timer.waited(stop - start) * _BYTES_PER_SECOND
+        self._longest_hop_to_read = max(
+            self._timer.waited(stop - start) * _BYTES_PER_SECOND, _PIECE * self._source.is_remote
+        )
 
     def _read_on(self, start: int, stop: int) -> None:
         source, end = self._source, self._base + len(self._buffer)
@@ -77,3 +79,17 @@ class Buffered(Source):
             kept.append(memoryview(piece)[max(0, start - end) :])
             end += len(piece)
         self._buffer, self._base = b"".join(kept), start
+
+
+class ReadAhead(Buffered):
+    """For a reader that goes from the start to the end, a little at a time."""
+
+    def read(self, start: int, stop: int) -> bytes:
+        if stop > self.size:
+            raise self.overrun(stop)
+        return self.peek(start, stop - start)
+
+
+def in_order(source: Source) -> Cursor:
+    """A source as a file object that will be read through once."""
+    return Cursor(ReadAhead(source) if source.is_remote else source)

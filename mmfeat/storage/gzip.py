@@ -12,9 +12,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..errors import FormatError
+from ..errors import Error, FileError, FormatError
 from . import pool
-from .buffered import Buffered
+from .buffered import Buffered, in_order
 from .source import Cursor, Source
 
 MAGIC = b"\x1f\x8b\x08"
@@ -84,7 +84,7 @@ class GzipSource(Source):
         """`saved` gives the checkpoints from a sidecar, if it has them. Otherwise the whole file is read."""
         self.path = file.path
         self.version = file.version
-        self._file = file
+        self._file, self.is_remote = file, file.is_remote
         self._identity = (file.path, file.version)
         self._reader: tuple[int, Any, threading.Lock] | None = None
         checkpoints = saved()
@@ -110,26 +110,36 @@ class GzipSource(Source):
             return Checkpoints(size, b"")
         import indexed_gzip
 
-        reader = self._open(spacing=max(_SPACING, size // _MAX_CHECKPOINTS))
-        with contextlib.suppress(*[indexed_gzip.ZranError] if self.damage else []):
+        reader = self._open(in_order(self._file), spacing=max(_SPACING, size // _MAX_CHECKPOINTS))
+        try:
             reader.build_full_index()
+        except indexed_gzip.ZranError as error:
+            if not self.damage:  # The stream has just been inflated whole, so a read has failed.
+                raise (
+                    error.__cause__
+                    if isinstance(error.__cause__, Error)
+                    else FileError(f"{self.path}: cannot read it: {error}")
+                ) from None
         exported = io.BytesIO()
         reader.export_index(fileobj=exported)
         self.check()
         return Checkpoints(size, exported.getvalue())
 
-    def _open(self, **options: Any) -> Any:
+    def _open(self, file: Cursor, **options: Any) -> Any:
         import indexed_gzip
 
         # The unbuffered class: we read whole blocks. It holds no descriptor between reads.
         return indexed_gzip._IndexedGzipFile(
-            fileobj=Cursor(self._file), readbuf_size=_READ_BUFFER, skip_crc_check=True, **options
+            fileobj=file,
+            readbuf_size=_SPACING + _READ_BUFFER if self.is_remote else _READ_BUFFER,
+            skip_crc_check=True,
+            **options,
         )
 
     def _inflater(self) -> tuple[Any, threading.Lock]:
         # A fork may have caught another thread in mid-read, so a child starts afresh.
         if (held := self._reader) is None or held[0] != os.getpid():
-            reader = self._open()
+            reader = self._open(Cursor(self._file))
             reader.import_index(fileobj=io.BytesIO(self.checkpoints().points))
             held = self._reader = (os.getpid(), reader, threading.Lock())
             pool.admit(self)

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Generic, TypeVar
 
+from ..errors import Error
 from .timing import WaitTimer
 
 Task = TypeVar("Task")
@@ -57,6 +58,12 @@ class _Job(Generic[Task, Result]):
             with self._running:
                 pass
 
+    def abandon(self) -> None:
+        """Spare the call if it has not begun, without waiting for it if it has."""
+        if self._claimed.acquire(blocking=False):
+            self._error = Error("the request was given up")
+            self._running.release()
+
 
 class _Workers:
     """Threads that start as they are needed, and end when they have been idle for a while."""
@@ -100,6 +107,12 @@ def _forget_workers() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_workers)
+
+
+def in_background(function: Callable[[Task], Result], task: Task) -> _Job[Task, Result]:
+    """Start a call whose result may or may not be asked for later."""
+    _workers.submit((job := _Job(function, task)).run)
+    return job
 
 
 def overlapped(

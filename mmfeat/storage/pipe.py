@@ -141,3 +141,11 @@ def command_pipe(command: str, mode: str = "rb", cwd: str | None = None) -> Iter
 def run_command(command: str, cwd: str | None) -> MemorySource:
     with command_pipe(command, cwd=cwd) as output:
         return MemorySource(f"{command} |", output.read())
+
+
+def open_pipe(path: str) -> IO[bytes]:
+    """Open a FIFO or a device."""
+    try:
+        return open(path, "rb", buffering=0)
+    except OSError as error:
+        raise file_error(path, error) from None

@@ -23,6 +23,8 @@ Spans: TypeAlias = tuple[int, int, int, int, int]
 of `length` bytes that start at `first` and lie `stride` apart."""
 
 PAGE = mmap.PAGESIZE
+REMOTE_NEAR = 256 << 10
+"""`Source.near` behind a URL."""
 
 
 def bytes_of(target: Target) -> memoryview:
@@ -136,6 +138,7 @@ class HeldSource(Source):
 
     def __init__(self, parent: Source, start: int, stop: int) -> None:
         self.parent, self.path, self.size = parent, parent.path, parent.size
+        self.is_remote, self.near = parent.is_remote, parent.near
         self._start, self._stop = start, stop
         self._window = parent.window(start, stop)
 
@@ -155,7 +158,14 @@ class HeldSource(Source):
             self.parent.read_into(start, targets)
 
     def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
-        self.parent.read_many(starts, sizes, out, positions)
+        if self._start <= starts.min() and (starts + sizes).max() <= self._stop:
+            buffer, base = self._window
+            for start, size, position in zip(
+                (starts - base).tolist(), sizes.tolist(), positions.tolist(), strict=True
+            ):
+                out[position : position + size] = buffer[start : start + size]
+        else:
+            self.parent.read_many(starts, sizes, out, positions)
 
     def map(self) -> FileMap | None:
         return self.parent.map()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import time
@@ -9,6 +10,7 @@ import zlib
 from typing import NamedTuple
 
 from ..errors import FileError, StaleIndexError, either, file_error
+from ..urls import is_url
 
 _SAMPLE = 4096
 _READ_WHOLE_BELOW = 1 << 16
@@ -20,6 +22,7 @@ class Version(NamedTuple):
 
     `stamp` mixes the inode number with its change time, which no program can set back. While it holds,
     nothing has touched the file. After a move, a copy or a chmod, `digest` is compared instead.
+    A remote object's stamp and digest stand for its ETag.
     """
 
     size: int
@@ -45,7 +48,11 @@ def open_file(path: str) -> tuple[int, os.stat_result]:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
         raise file_error(path, error) from None
-    status = os.fstat(fd)
+    try:
+        status = os.fstat(fd)
+    except OSError as error:
+        os.close(fd)
+        raise file_error(path, error) from None
     if not stat.S_ISREG(status.st_mode):
         os.close(fd)
         remedy = either("read it with mmfeat.stream", "save it to a file first")
@@ -87,7 +94,9 @@ def confirm(path: str, version: Version, *, whole: bool = False) -> Version | No
     """`version`, with its stamp renewed if need be, if the file still has that content; otherwise None."""
     try:
         status = os.stat(path)
-    except OSError:
+    except OSError as error:
+        if error.errno == errno.EIO:  # That says nothing of the file.
+            raise file_error(path, error) from None
         return None
     if status.st_size != version.size or status.st_mtime_ns != version.mtime_ns:
         return None
@@ -97,6 +106,6 @@ def confirm(path: str, version: Version, *, whole: bool = False) -> Version | No
     return current if current.same_content(version) else None
 
 
-def changed(path: str) -> StaleIndexError:
-    what = "has changed" if os.path.exists(path) else "was deleted or moved"
+def changed(path: str, *, exists: bool = True) -> StaleIndexError:
+    what = "has changed" if exists and (is_url(path) or os.path.exists(path)) else "was deleted or moved"
     return StaleIndexError(f"{path}: the file {what} since it was opened; open it again")
