@@ -40,13 +40,20 @@ class Recipe(NamedTuple):
         return Locator(self.texts, index, self.moment)
 
 
-def around(source: Source, key: bytes, offset: int) -> Source:
-    """The source, with the bytes that the judge of a line will want read already."""
+def around(source: Source, key: bytes, offset: int, nbytes: int = 0) -> Source:
+    """The source, with the bytes that the judge of a line will want read already, or `nbytes` if that is more."""
     if not 0 < offset <= source.size:
         return source
     return HeldSource(
-        source, max(0, offset - len(key) - _BEFORE_KEY), min(source.size, offset + _AFTER_OFFSET)
+        source, max(0, offset - len(key) - _BEFORE_KEY), min(source.size, offset + max(nbytes, _AFTER_OFFSET))
     )
+
+
+def _likely_size(table: Table, row: int, entry: Entry) -> int:
+    """A record ends before the next line's. If that is near, one request brings both its header and its values."""
+    following = table.entry(min(row + 1, len(table) - 1))
+    step = following.offset - entry.offset if following.file == entry.file else 0
+    return step if step <= REMOTE_NEAR else 0
 
 
 class Locator:
@@ -133,7 +140,9 @@ class Locator:
         if number:
             codec = table.codecs[number - 1]
         else:
-            held = held or around(source, name, offset)
+            held = held or around(
+                source, name, offset, _likely_size(table, row, entry) if source.is_remote else 0
+            )
             offset, (codec, nbytes, rows, cols), header_crc, key_distance = self.judge(file, source).follow(
                 held, name, offset, row
             )

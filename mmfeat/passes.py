@@ -59,6 +59,8 @@ def fetch_ahead(locator: Locator, rows: np.ndarray) -> None:
     firsts = np.append(0, np.flatnonzero(~joins) + 1)
     needed = np.unique(files).tolist()
     sources = dict(zip(needed, overlapped(locator.archives.open, needed), strict=True))
+    # A stretch of lines is read on past its last one, whose size is a guess.
+    stops[1:][joins & (entries["codec"][1:] == 0)] += _USUAL_SIZE
     ends = np.maximum.reduceat(stops, firsts)
     for file, start, stop in zip(files[firsts].tolist(), starts[firsts].tolist(), ends.tolist(), strict=True):
         sources[file].prefetch(start, stop)

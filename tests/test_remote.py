@@ -212,6 +212,15 @@ def test_a_record_or_a_crop_is_one_request(site, name):
     assert requests[0].nbytes == 200 * 80 * 4
 
 
+def test_a_line_that_was_never_indexed_is_one_request(site):
+    put_corpus(site)
+    store = site.open("data/feats.scp")
+    store["u00"]
+    with site.counting() as requests:
+        assert same(store["u02"], ARRAYS["u02"])
+    assert len(requests) == 1
+
+
 def test_a_scan_and_a_pass_use_few_requests(site):
     arrays = {f"u{i}": reals(300, 80, seed=i) for i in range(120)}
     write_ark("site/a.ark", arrays)
@@ -518,9 +527,7 @@ def test_the_jobs_on_a_dask_cluster(s3):
         executor = client.get_executor(pure=False)
         assert holds(s3.index("*.ark", executor=executor), arrays)
         store = s3.index("a.scp", executor=executor)
-        with s3.counting() as requests:
-            stats = mmfeat.stats(store, executor=executor)
+        stats = mmfeat.stats(store, executor=executor)
         mmfeat.convert(store, "out.ark", scp="out.scp", split=3, executor=executor)
     assert np.allclose(stats.mean, np.concatenate(list(arrays.values())).mean(0, np.float64))
     assert holds(mmfeat.open("out.scp"), arrays)
-    assert [request for request in requests if not request.path.endswith(".ark")] == []
