@@ -34,6 +34,13 @@ def corpus():
     os.makedirs("data/train")
     for name in "feats.scp", "utt2spk", "text", "wav.scp":
         shutil.copy(name, "data/train")
+    Path("data/train/spk2utt").write_text(f"anna {' '.join(store)}\n")
+    voiced = {key: (np.arange(len(value)) % 4 > 0).astype("f4") for key, value in store.items()}
+    b.write_ark("voiced.ark", voiced, "data/train/vad.scp")
+    b.write_ark("speakers.ark", {"anna": mmfeat.stats(store).to_cmvn()}, "data/train/cmvn.scp")
+    Path("words.txt").write_text("<blank> 0\nhello 1\n")
+    Path("segments").write_text("start utt_001 0 0.5\n")
+    Path("final.mat").write_text(f"[\n{'1 ' * 91}\n{'2 ' * 91}]\n")
     b.reals(9, 3).tofile("u.lab")
     b.reals(9, 2, dtype="f8").tofile("u.cmp")
     for number, key in enumerate(store):

@@ -7,14 +7,13 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from ..storage.timing import WaitTimer
+from .collating import Batch
 from .sampler import Positions
-
-Result = TypeVar("Result")
 
 # Quicker batches gain less than a thread costs.
 _SLOW_SECONDS = 2e-3
@@ -25,10 +24,10 @@ class _Pending(NamedTuple):
 
     process: int
     positions: Positions
-    result: Future
+    result: Future[Batch]
 
 
-class ReadAhead(Generic[Result]):
+class ReadAhead:
     """Holds at most one batch."""
 
     def __init__(self) -> None:
@@ -38,7 +37,7 @@ class ReadAhead(Generic[Result]):
     def __reduce__(self) -> tuple[object, ...]:
         return ReadAhead, ()
 
-    def read(self, read: Callable[[Positions], Result], positions: Positions) -> Result:
+    def read(self, read: Callable[[Positions], Batch], positions: Positions) -> Batch:
         pending, self._pending = self._pending, None
         worker = torch.utils.data.get_worker_info()
         # Workers take the batches in turn.
@@ -53,13 +52,14 @@ class ReadAhead(Generic[Result]):
             return pending.result.result()
         return self._timed(read, positions)
 
-    def _timed(self, read: Callable[[Positions], Result], positions: Positions) -> Result:
+    def _timed(self, read: Callable[[Positions], Batch], positions: Positions) -> Batch:
         timer = WaitTimer()
         result = read(positions)
-        self._is_slow = timer.waited(0) > _SLOW_SECONDS
+        nbytes = sum(each.nbytes for each in result.fields.values() if isinstance(each, torch.Tensor))
+        self._is_slow = timer.waited(nbytes) > _SLOW_SECONDS
         return result
 
-    def _work(self, read: Callable[[Positions], Result], pending: _Pending) -> None:
+    def _work(self, read: Callable[[Positions], Batch], pending: _Pending) -> None:
         try:
             pending.result.set_result(self._timed(read, pending.positions))
         except BaseException as error:

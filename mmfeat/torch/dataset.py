@@ -78,7 +78,7 @@ class Dataset(torch.utils.data.Dataset):
         self._fields = {name: field_of(name, member, self._keys) for name, member in self.stores.items()}
         self._crops = self._plan_crops(crop, periods) if len(self) else None
         self._plan_padding(pad)
-        self._draws, self._ahead = Draws(seed), ReadAhead[Batch]()
+        self._draws, self._ahead = Draws(seed), ReadAhead()
         for name in "decode", "lookup", "reading":
             kernels.load(name)
         for each in self.stores.values():  # A first read loads the kernels of its transforms.

@@ -7,13 +7,13 @@ import itertools
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import UsageError
+from . import trainers
 
 # A batch knows so many of those after it, which is enough for a loader with as many workers to read ahead.
 _FORESEEN = 16
@@ -45,14 +45,6 @@ class Positions(list[int]):
         for position in map(Position, self):
             position.epoch = self.epoch
             yield position
-
-
-def _is_shared_out_by(caller: FrameType) -> bool:
-    """Whether the caller is Accelerate's wrapper, which itself gives each rank every nth batch.
-
-    It tells its sampler nothing, and sharing the batches twice would drop most of each epoch.
-    """
-    return caller.f_code.co_qualname.startswith("BatchSamplerShard.")
 
 
 class BucketSampler(torch.utils.data.Sampler):
@@ -161,12 +153,15 @@ class BucketSampler(torch.utils.data.Sampler):
     def __len__(self) -> int:
         steps = self._steps()
         count = max(0, len(steps) - self._start)
-        return count * steps.shape[1] if _is_shared_out_by(sys._getframe(1)) else count
+        return count * steps.shape[1] if trainers.shares_out_batches(sys._getframe(1)) else count
 
     def __iter__(self) -> Iterator[list[int]]:
         caller = sys._getframe(1)
-        is_loader = caller.f_globals.get("__name__", "").startswith(("torch.", "accelerate."))
-        return self._batches(for_all_ranks=_is_shared_out_by(caller), is_loader=is_loader)
+        if self._choice is None and (epoch := trainers.lightnings_epoch(caller)) is not None:
+            self.set_epoch(epoch)
+        return self._batches(
+            for_all_ranks=trainers.shares_out_batches(caller), is_loader=trainers.is_loader(caller)
+        )
 
     def _batches(self, *, for_all_ranks: bool, is_loader: bool) -> Iterator[Positions]:
         # A generator, so that none of this exists yet when the loader forks its workers, and so that an

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import MissingKeyError, UsageError
-from ..record import Readable
+from ..record import Readable, Value, whole_copy
 from .base import Records, Transform, Transformed, is_store, rows_shape, whole_number
 from .tables import TableOrPath, as_table
 
@@ -25,9 +25,11 @@ class Select(Transform):
         return Select(as_table(self._masks, input))
 
     def _mask(self, key: str, rows: int) -> np.ndarray:
-        if (found := self._masks.get(key)) is None:
+        if is_store(masks := self._masks):  # By position: a view costs more than so few values.
+            return _checked(key, whole_copy(masks.record(key)), rows)
+        if key not in masks:
             raise MissingKeyError(f"{key!r} has no mask in the table of Select")
-        return _checked(key, np.asarray(found), rows)
+        return _checked(key, masks[key], rows)
 
     def apply(self, record: Readable) -> Readable:
         shape = rows_shape(record, self)
@@ -35,19 +37,15 @@ class Select(Transform):
         return _Selected(record, shape, self._mask(record.key, shape[0]).astype(bool).nonzero()[0])
 
     def lengths(self, input: Records) -> np.ndarray:
-        masks, keys = self._masks, iter(input)
-        # A store reads its masks in one pass, with many requests in flight.
-        values = masks.subset(input).values() if is_store(masks) else None
-        lengths = input.lengths.tolist()
-        found = (
-            map(self._mask, keys, lengths)
-            if values is None
-            else map(_checked, keys, map(np.asarray, values), lengths)
-        )
+        if is_store(masks := self._masks):  # In one pass, with many requests in flight.
+            found = map(_checked, input, masks.subset(input).read_each(whole_copy), input.lengths)
+        else:
+            found = map(self._mask, input, input.lengths)
         return np.fromiter(map(np.count_nonzero, found), np.int64, len(input))
 
 
-def _checked(key: str, mask: np.ndarray, rows: int) -> np.ndarray:
+def _checked(key: str, given: Value, rows: int) -> np.ndarray:
+    mask = np.asarray(given)
     if mask.shape != (rows,) or mask.dtype.kind not in "biuf":
         raise UsageError(
             f"{key!r} has {rows} rows, so Select needs a mask of {rows} numbers, "

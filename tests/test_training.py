@@ -1,0 +1,274 @@
+"""Crops, labels and wrappers; and the loader under real trainers."""
+
+import importlib.util
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builders import write_ark
+
+import mmfeat
+from mmfeat.transforms import Ids, Select
+
+torch = pytest.importorskip("torch")
+from torch.utils.data import ConcatDataset, DataLoader, Subset, WeightedRandomSampler  # noqa: E402
+
+from mmfeat.torch import BucketSampler, Dataset, ahead, collate  # noqa: E402
+
+LENGTHS = {f"u{i}": 100 + 17 * i for i in range(12)}
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture
+def store():
+    """Each value is the number of the frame where its row starts."""
+    write_ark("feats.ark", {key: np.arange(rows, dtype="f4")[:, None] for key, rows in LENGTHS.items()})
+    write_ark("ali.ark", {key: np.arange(0, rows - 4, 3, dtype="i4") for key, rows in LENGTHS.items()})
+    write_ark("ivectors.ark", {key: np.arange(0, rows, 10, "f4")[:, None] for key, rows in LENGTHS.items()})
+    return mmfeat.open("feats.ark")
+
+
+def crops(batches):
+    return [list(zip(batch["keys"], batch["starts"].tolist(), strict=True)) for batch in batches]
+
+
+def bucketed(store, dataset=None, **options):
+    sampler = BucketSampler(store.lengths, 100, frames=50)
+    return DataLoader(
+        dataset or Dataset(store, frames=50), batch_sampler=sampler, collate_fn=collate, **options
+    )
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}])
+def test_passes_differ_and_a_seed_repeats_them(store, workers):
+    def run():
+        torch.manual_seed(1)
+        loader = DataLoader(Dataset(store, frames=50), 4, collate_fn=collate, **workers)
+        return crops(loader), crops(loader)
+
+    first, second = run()
+    assert first != second
+    assert run() == (first, second)
+
+
+@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_each_draw_has_its_own_crop(store, sets_epoch, size):
+    dataset = Dataset(store, frames=50)
+    if sets_epoch:
+        dataset.set_epoch(0)
+    loader = DataLoader(dataset, size, sampler=WeightedRandomSampler(torch.ones(12), 400), collate_fn=collate)
+    assert len({crop for batch in crops(loader) for crop in batch}) > 250
+
+
+def test_a_resumed_run_goes_on_as_the_whole_one(store):
+    whole, resumed = bucketed(store), bucketed(store, num_workers=1)
+    epochs = [crops(whole) for _ in range(3)]
+    resumed.batch_sampler.set_epoch(1, start=4)
+    list(resumed.batch_sampler)
+    assert [crops(resumed), crops(resumed)] == [epochs[1][4:], epochs[2]]
+
+
+def test_set_epoch_resumes_any_sampler(store):
+    def run(batches):
+        dataset = Dataset(store, frames=50)
+        dataset.set_epoch(3)
+        return crops(DataLoader(dataset, batch_sampler=batches, collate_fn=collate))
+
+    assert run([[0, 1], [2, 3]])[1:] == run([[2, 3]])
+
+
+@pytest.mark.parametrize("frames", [60, 92])
+def test_stores_at_other_rates_stay_in_step(store, frames):
+    joined = mmfeat.join(feats=store, ali="ali.ark", ivectors="ivectors.ark")
+    dataset = Dataset(joined, frames=frames, periods={"ali": 3, "ivectors": 10})
+    batch = collate(dataset.__getitems__(list(range(12)) * 20))
+    assert batch["ali"].tolist() == batch["feats"][:, ::3, 0].tolist()
+    assert torch.equal(batch["ivectors"], batch["feats"][:, ::10])
+
+
+@pytest.mark.parametrize(
+    "options", [{"frames": 9}, {"frames": 9, "crop": ["feats", "ali"]}, {"periods": {"ali": 2}}]
+)
+def test_lengths_that_fit_no_period_are_refused(store, options):
+    with pytest.raises(mmfeat.UsageError, match="'u0' has 100 rows in feats but 32 in ali"):
+        Dataset(mmfeat.join(feats=store, ali="ali.ark"), **options)
+
+
+def test_a_short_crop_is_repeated_in_step(store):
+    item = Dataset(mmfeat.join(feats=store, ali="ali.ark"), frames=250, periods={"ali": 3}, pad="repeat")[0]
+    assert item["feats"][:, 0].tolist() == [frame % 96 for frame in range(250)]
+    assert item["ali"].tolist() == item["feats"][::3, 0].tolist()
+    assert item["feats_lengths"] == 250
+
+
+def test_cross_entropy_takes_labels_and_skips_their_padding(store):
+    batch = collate(Dataset(mmfeat.join(feats=store, ali="ali.ark")).__getitems__([0, 11]))
+    losses = torch.nn.functional.cross_entropy(torch.zeros(2, 300, 95), batch["ali"], reduction="none")
+    assert (losses > 0).sum(1).tolist() == batch["ali_lengths"].tolist()
+
+
+def test_mappings_become_tensors_and_lists(store):
+    joined = mmfeat.join(
+        feats=store,
+        speaker={key: rows % 5 for key, rows in LENGTHS.items()},
+        name={key: f"é{key}" for key in LENGTHS},
+        tokens={key: [7] * i for i, key in enumerate(LENGTHS)},
+        ali={key: np.arange(rows) for key, rows in LENGTHS.items()},
+    )
+    batch = collate(Dataset(joined, frames=20, crop=["feats", "ali"]).__getitems__([2, 0]))
+    assert batch["speaker"].tolist() == [4, 0]
+    assert batch["name"] == ["éu2", "éu0"]
+    assert batch["tokens"].tolist() == [[7, 7], [-100, -100]]
+    assert batch["ali"].tolist() == batch["feats"][..., 0].tolist()
+
+
+def test_an_augmentation_sees_no_padding_and_may_change_the_rows(store):
+    def halved(item):
+        return item | {"data": item["data"][::2], "last": item["data"][-1, 0]}
+
+    batch = collate(Dataset(store, pad=-1, transform=halved).__getitems__([0, 1]))
+    assert batch["last"].tolist() == [99, 116]
+    assert batch["lengths"].tolist() == [50, 59]
+    assert batch["data"][0, 49:51, 0].tolist() == [98, -1]
+
+
+class Copying(torch.utils.data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return {**self.inner[index]}
+
+
+@pytest.mark.parametrize("wrap", [Copying, lambda d: ConcatDataset([d]), lambda d: Subset(d, range(12))])
+def test_a_wrapper_gives_the_same_batch(store, wrap):
+    dataset = Dataset(mmfeat.join(feats=store, ali="ali.ark"), pad={"feats": 0.5})
+    wrapped, plain = (
+        next(iter(DataLoader(each, 12, collate_fn=collate))) for each in (wrap(dataset), dataset)
+    )
+    assert wrapped.pop("keys") == plain.pop("keys")
+    torch.testing.assert_close(wrapped, plain)
+
+
+def test_a_subclass_sees_each_record_and_keeps_the_crops(store):
+    class Marked(Dataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"index": int(index)}
+
+    batches = list(bucketed(store, Marked(store, frames=50)))
+    assert crops(batches) == crops(bucketed(store))
+    assert batches[0]["keys"] == [f"u{index}" for index in batches[0]["index"]]
+
+
+def test_faults_in_side_tables_show_before_training(store):
+    speakers = dict.fromkeys(LENGTHS, "a") | {"u7": "b"}
+    Path("utt2spk").write_text("".join(f"{key} {speaker}\n" for key, speaker in speakers.items()))
+    for mapped in (
+        store.normalized({"a": mmfeat.stats(store)}, by="utt2spk", variance=False),
+        store.map(Select({key: np.ones(rows + (key == "u7")) for key, rows in LENGTHS.items()})),
+        mmfeat.open("utt2spk").map(Ids(["a"])),
+    ):
+        with pytest.raises(mmfeat.Error, match="'u7'"):
+            Dataset(mapped)
+
+
+def test_slow_storage_has_the_next_batch_read_ahead(store, monkeypatch):
+    expected, readers = crops(bucketed(store)), {}
+
+    def noted(key, array):
+        readers.setdefault(key, []).append(threading.current_thread())
+        return array
+
+    loader = bucketed(store, Dataset(store.map(noted), frames=50))
+    readers.clear()
+    monkeypatch.setattr(ahead, "_SLOW_SECONDS", -1)
+    assert crops(loader) == expected
+    assert [len(threads) for threads in readers.values()] == [1] * 12
+    assert threading.main_thread() not in readers[expected[-1][0][0]]
+
+
+PRELUDE = """
+import json, os, torch, mmfeat
+from mmfeat.torch import BucketSampler, Dataset, collate
+store, rank, epochs = mmfeat.open("feats.ark"), os.environ["RANK"], [[], []]
+def loader(**options):
+    sampler = BucketSampler(store.lengths, 150, frames=50)
+    return torch.utils.data.DataLoader(Dataset(store, frames=50), batch_sampler=sampler, collate_fn=collate, **options)
+def note(epoch, batch):
+    epochs[epoch] += zip(batch["keys"], batch["starts"].tolist())
+"""
+LIGHTNING = """
+import lightning
+from lightning.pytorch.strategies import DDPStrategy
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+    def training_step(self, batch):
+        note(self.current_epoch, batch)
+        return self.layer(batch["data"]).mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+def trainer(epochs):
+    return lightning.Trainer(
+        max_epochs=epochs, accelerator="cpu", devices=2, strategy=DDPStrategy(), use_distributed_sampler=False,
+        logger=False, enable_checkpointing=False, enable_progress_bar=False,
+    )
+first = trainer(1)
+first.fit(Model(), loader(num_workers=1))
+first.save_checkpoint("last.ckpt")
+trainer(2).fit(Model(), loader(num_workers=1), ckpt_path="last.ckpt")
+"""
+ACCELERATE = """
+import accelerate
+prepared = accelerate.Accelerator(cpu=True).prepare(loader(num_workers=1))
+for epoch in range(2):
+    for batch in prepared:
+        note(epoch, batch)
+assert len(prepared) == 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("package", "code"),
+    [("lightning", LIGHTNING), ("accelerate", ACCELERATE)],
+    ids=["lightning", "accelerate"],
+)
+def test_two_ranks_of_a_trainer_share_each_epoch(store, package, code):
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    settings = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    Path("run.py").write_text(PRELUDE + code + "with open(rank, 'w') as out: json.dump(epochs, out)")
+    ranks = [
+        subprocess.Popen([sys.executable, "run.py"], env=os.environ | settings | {"RANK": n, "LOCAL_RANK": n})
+        for n in "01"
+    ]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    first, second = (json.loads(Path(rank).read_text()) for rank in "01")
+    alone = bucketed(store)
+    for one, other in zip(first, second, strict=True):
+        assert len(one) == len(other)
+        assert sorted(map(tuple, one + other)) == sorted(crop for batch in crops(alone) for crop in batch)
