@@ -80,7 +80,7 @@ def both_succeeded(_ours: bytes, _theirs: bytes) -> bool:
 
 CM, FM = partial(utterances, "CM", 12_000), partial(utterances, "FM")
 FEW, TINY = partial(utterances, "CM", 10), partial(utterances, "CM", 50_000, 40, 5)
-LENGTHS = "feat-to-len scp:{data}.scp ark,t:-"
+LENGTHS = "feat-to-len scp:{data}.scp ark,t:/dev/stdout"
 STATS = "stats {data}.scp -o {out}.mat", "compute-cmvn-stats scp:{data}.scp {out}.kaldi", same_statistics
 VERIFY = "verify {data}.scp", "copy-feats scp:{data}.scp ark:/dev/null", both_succeeded
 COPY = "copy-feats scp:{data}.scp ark:{out}.kaldi"
@@ -117,7 +117,7 @@ command(
     "`cat --text`, 100 FM utterances",
     partial(utterances, "FM", 100),
     "cat {data}.scp --text",
-    "copy-feats scp:{data}.scp ark,t:-",
+    "copy-feats scp:{data}.scp ark,t:/dev/stdout",
     same_text_records,
 )
 command(
@@ -141,13 +141,17 @@ command(
     "copy-vector scp:{data}.scp ark:{out}.kaldi",
     same_file,
 )
-command("`cat`, 500,000 embeddings", embeddings, "cat {data}.scp", "copy-vector scp:{data}.scp ark:-")
-command("`cat`, 10 CM utterances", FEW, "cat {data}.scp --compress 0", "copy-feats scp:{data}.scp ark:-")
+command(
+    "`cat`, 500,000 embeddings", embeddings, "cat {data}.scp", "copy-vector scp:{data}.scp ark:/dev/stdout"
+)
+command(
+    "`cat`, 10 CM utterances", FEW, "cat {data}.scp --compress 0", "copy-feats scp:{data}.scp ark:/dev/stdout"
+)
 command(
     "`show`, one CM utterance",
     FEW,
     "show {data}.scp " + data.key(0),
-    "subset-feats --n=1 scp:{data}.scp ark,t:-",
+    "subset-feats --n=1 scp:{data}.scp ark,t:/dev/stdout",
     same_numbers,
 )
 

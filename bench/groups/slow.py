@@ -202,7 +202,7 @@ def s3_batches() -> Result:
         def fetch(key: str) -> np.ndarray:
             place = places[key]
             stored = bucket.cat_file(
-                f"corpus/{Path(place.path).name}", place.offset, place.offset + place.nbytes
+                f"corpus/{Path(place.path).name}", start=place.offset, end=place.offset + place.nbytes
             )
             return kaldiio.matio.read_kaldi(io.BytesIO(stored))
 

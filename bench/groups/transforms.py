@@ -54,7 +54,9 @@ def through_pipe(keys: Sequence[str], *programs: Sequence[str]) -> Callable[[], 
     locations, scp = data.locations(features()), SCRATCH / "shuffled.scp"
     scp.write_text("".join(f"{key} {locations[key]}\n" for key in keys))
     pipe = " | ".join(shlex.join(program) + " 2>/dev/null" for program in programs).replace("{scp}", str(scp))
-    return lambda: kaldi_native_io.SequentialFloatMatrixReader(f"ark:{pipe} |")
+    # The programs already fill the cores, and threads of BLAS would only wait for each other.
+    one_thread = "export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1"
+    return lambda: kaldi_native_io.SequentialFloatMatrixReader(f"ark:{one_thread}; {pipe} |")
 
 
 def voiced_crops() -> Result:
