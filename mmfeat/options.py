@@ -50,6 +50,11 @@ class Options(NamedTuple):
     def kind(self) -> str | None:
         return self.format if self.format in KINDS else None
 
+    def for_table(self, format: str | None) -> Options:
+        """Those for a side table: where sidecars go and what is allowed, but nothing that describes the files."""
+        kept = ("index_dir", "allow_pipes", "allow_remote", "storage_options", "io")
+        return Options(os.getcwd(), format, **{name: getattr(self, name) for name in kept})
+
     def storage(self, path: str) -> Storage:
         return Storages(self.storage_options).of(path)
 

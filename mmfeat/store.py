@@ -6,7 +6,6 @@ import bisect
 import functools
 import itertools
 import operator
-import os
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
@@ -197,7 +196,7 @@ class Store(Mapping[str, Value]):
         if self.locator.is_remote:
             fetch_ahead(self.locator, rows)
         else:
-            for record in self.records_at(rows):
+            for record in self._before(0).records_at(rows):
                 record.stored.prefetch()
 
     # Other stores over the same files.
@@ -259,7 +258,7 @@ class Store(Mapping[str, Value]):
         from .transforms.statistics import load
         from .transforms.tables import PerKey
 
-        stats = load(stats, self.open_table, self.index.options.column).stats
+        stats = load(stats, self.index.options, self.open_table).stats
         by = getattr(stats, "by", None) if by is None else by
         speakers = None if by is None else as_table(by, self, "token")
         return self.map(CMVN(PerKey(stats, speakers, "statistics"), variance))
@@ -288,19 +287,8 @@ class Store(Mapping[str, Value]):
         return self.index.inputs.anchor
 
     def open_table(self, path: Path, format: str | None = None) -> Store:
-        """Open a side table, such as a utt2spk, with those options of this store that do not describe its files."""
-        texts = as_texts(path)
-        options = self.index.options._replace(
-            cwd=os.getcwd(),
-            format=format,
-            raw=None,
-            column=None,
-            keys="record",
-            root=None,
-            renamed=False,
-            salvage=False,
-            duplicates="error",
-        )
+        """Open a side table, such as a utt2spk."""
+        texts, options = as_texts(path), self.index.options.for_table(format)
         index = Index(find_inputs(texts, options), options)
         index.report()
         return Store(Locator(texts, index))

@@ -163,6 +163,13 @@ def test_a_data_folder_as_a_join_and_in_the_commands(site, capfd):
     assert "speaker anna" in capfd.readouterr().out
 
 
+def test_statistics_in_text_at_a_url(site):
+    os.makedirs("site", exist_ok=True)
+    Path("site/global_cmvn").write_text('{"mean_stat": [6], "var_stat": [20], "frame_num": 2}')
+    site.upload()
+    assert mmfeat.load_stats(f"{site.url}/global_cmvn", storage_options=site.settings).mean == [3]
+
+
 def test_any_other_file_system_of_fsspec():
     import fsspec
 

@@ -234,7 +234,9 @@ def test_kaldis_own_nnet_of_statistics(kaldi, feats):
     "text",
     [
         '{"mean_stat": [1',
+        "",
         '{"mean": 1}',
+        '{"mean_stat": [null], "var_stat": [1], "frame_num": 3}',
         '{"mean_stat": [1, 2], "var_stat": [1], "frame_num": 3}',
         '{"mean_stat": [1], "var_stat": [1], "frame_num": "x"}',
         "<Nnet> <AddShift> 1 1 [ 1 ]",

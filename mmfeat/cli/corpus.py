@@ -76,8 +76,10 @@ def _columns(args: Namespace) -> dict[str | None, Store]:
     return stores
 
 
-def _normalized(args: Namespace, store: Store, column: str | None) -> Store:
-    saved = statistics.load(args.normalize, functools.partial(open_table, args, root=args.root), column)
+def _normalized(args: Namespace, store: Store) -> Store:
+    saved = statistics.load(
+        args.normalize, store.index.options, functools.partial(open_table, args, root=args.root)
+    )
     return store.normalized(
         saved.stats, variance=saved.scales if args.variance is None else args.variance, by=args.by
     )
@@ -96,7 +98,7 @@ def convert(args: Namespace) -> None:
     keys = listed_keys(args.keys) if args.keys else None
     with workers(args) as executor:
         for column, store in stores.items():
-            store = _normalized(args, store, column) if args.normalize else store
+            store = _normalized(args, store) if args.normalize else store
             path, suffix, to, dtype, raw = args.destination, args.suffix, args.to, args.dtype, None
             if as_tts:
                 folder, usual = _TTS_LAYOUT[column or ""]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 from ..datafolder import DATA, present
 from ..joining import rows_in
 from ..record import Value, whole_copy
+from ..storage.storages import Storage
 from ..store import Store
 
 _BY_UTTERANCE = (
@@ -37,9 +37,11 @@ class Disagreement(NamedTuple):
     message: str
 
 
-def tables_of(path: str) -> dict[str, str | None]:
+def tables_of(path: str, storage: Storage) -> dict[str, str | None]:
     """The tables of a data folder, with the `format` of those that need one. Any other path has none."""
-    names = present(path, (*_BY_UTTERANCE, "wav.scp", *_BY_SPEAKER)) if os.path.isdir(path) else []
+    names = (
+        present(path, (*_BY_UTTERANCE, "wav.scp", *_BY_SPEAKER), storage) if storage.is_folder(path) else []
+    )
     # A folder of archives with their feats.scp is no data folder.
     is_data_folder = any(name in DATA for name in names) and names != ["feats.scp"]
     return {name: _KINDS.get(name) for name in names} if is_data_folder else {}

@@ -12,7 +12,7 @@ import numpy as np
 from .. import kernels, opening, parallel
 from ..errors import FormatError, UsageError
 from ..moments import GroupedStats, Stats
-from ..options import Path
+from ..options import Path, make_options
 from ..outputs import read_array
 from ..record import Readable
 from ..store import Store
@@ -141,8 +141,8 @@ def load_stats(path: Path, **options: Any) -> Stats | GroupedStats:
 
     `options` are those of `mmfeat.open`. `column` chooses among the arrays of a speech synthesis recipe's npz.
     """
-    column = options.pop("column", None)
-    found = statistics.load(path, functools.partial(opening.as_store, **options), column).stats
+    open_table = functools.partial(opening.as_store, **options | {"column": None})
+    found = statistics.load(path, make_options(**options), open_table).stats
     if isinstance(found, Stats):
         return found
     return GroupedStats(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +23,7 @@ from ..options import Options, make_options
 from ..record import Readable
 from ..shapes import read_all_headers
 from ..store import Store
+from ..urls import child_of
 from .agreement import disagreements, tables_of
 from .shards import as_one_array, pieces_of, shards_of
 
@@ -188,7 +188,7 @@ def _verify_folder(
 ) -> list[Problem]:
     problems, tables = [], {}
     for name, format in formats.items():
-        found, store = _verify_store((os.path.join(folder, name),), given._replace(format=format), executor)
+        found, store = _verify_store((child_of(folder, name),), given._replace(format=format), executor)
         problems += found
         if store is not None:
             tables[name] = store
@@ -209,13 +209,15 @@ def verify(
     raws = raw if isinstance(raw, Mapping) else dict.fromkeys(COLUMNS, raw)
     given = make_options(**options, raw=raws.get(options.get("column") or "inputs"))
     segments, given = given.segments, given._replace(segments=None)
-    if len(texts) == 1 and not (given.format or given.raw or segments) and (formats := tables_of(texts[0])):
+    if (
+        len(texts) == 1
+        and not (given.format or given.raw or segments)
+        and (formats := tables_of(texts[0], given.storage(texts[0])))
+    ):
         return _verify_folder(texts[0], formats, given, executor)
     problems, inputs = _verify_store(texts, given, executor)
     if segments is not None:
-        more, lines = _verify_store(
-            (segments,), make_options(format="tokens", index_dir=given.index_dir), executor
-        )
+        more, lines = _verify_store((segments,), given.for_table("tokens"), executor)
         return problems + more + _misfit_segments(inputs, lines)
     if given.column or inputs is None or inputs.index.table.header.formats != ("lst",):
         return problems

@@ -20,14 +20,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import FormatError, UsageError, file_error, marked
+from ..errors import FormatError, UsageError, marked
 from ..moments import Stats
-from ..options import Path
+from ..options import Options, Path, absolute
 from ..outputs import read_array
 from ..record import Readable
+from ..urls import without_query
 from .base import is_store
 
-_MAX_TEXT_BYTES = 16 << 20
+_HEAD, _MAX_TEXT_BYTES = 256, 16 << 20
 _TEXT_FORM = re.compile(r"\s*(\{|<Nnet>|<Splice>|<AddShift>)")
 _SUMS = (("mean_stat", "var_stat", "frame_num"), ("sum", "sum_square", "count"))
 
@@ -55,11 +56,11 @@ def stored_stats(record: Readable) -> Stats:
 def _vectors(first: object, second: object) -> np.ndarray:
     try:
         pair = np.array([first, second], np.float64)
-        if pair.ndim == 2 and pair.size:
+        if pair.ndim == 2 and pair.size and np.isfinite(pair).all():
             return pair
     except (TypeError, ValueError):
         pass
-    raise UsageError("the statistics are not two vectors of numbers of one length")
+    raise UsageError("the statistics are not two vectors of finite numbers of one length")
 
 
 def _from_fields(fields: Mapping[str, Any], column: str) -> Stats | None:
@@ -92,18 +93,18 @@ def _from_json(text: str) -> Stats:
     return stats
 
 
-def _from_text(path: Path) -> Stats | None:
-    """None if the file is in neither text form."""
-    if not os.path.isfile(path):
+def _from_text(path: str, options: Options) -> Stats | None:
+    """None if the path is not of a file in either text form."""
+    if not (storage := options.storage(path)).is_file(path):
         return None
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            if not (form := _TEXT_FORM.match(text := file.read(256))):
-                return None
-            text += file.read(_MAX_TEXT_BYTES)
-    except OSError as error:
-        raise file_error(os.fspath(path), error) from None
-    return _from_json(text) if form[1] == "{" else _from_nnet(text)
+    source = storage.open(path, None, "pread")
+
+    def text(nbytes: int) -> str:
+        return source.read(0, min(source.size, nbytes)).decode("utf-8-sig", "replace")
+
+    if not (form := _TEXT_FORM.match(text(_HEAD))):
+        return None
+    return (_from_json if form[1] == "{" else _from_nnet)(text(_MAX_TEXT_BYTES))
 
 
 def _from_table(table: Mapping[str, Any], column: str) -> Saved:
@@ -117,17 +118,19 @@ def _from_table(table: Mapping[str, Any], column: str) -> Saved:
     return Saved(table, False) if stats is None else Saved(stats, True)
 
 
-def load(given: Any, open_table: Callable[[Path], Any], column: str | None = None) -> Saved:
-    """From `Stats`, a Kaldi matrix, a mapping, a store or a path. `column` chooses among a recipe's arrays."""
+def load(given: Any, options: Options, open_table: Callable[[Path], Any]) -> Saved:
+    """From `Stats`, a Kaldi matrix, a mapping, a store or a path.
+
+    `options` are those of the features: they say how to reach a URL, and which of a recipe's columns is meant.
+    """
+    column = options.column or "inputs"
     if not isinstance(given, str | os.PathLike):
-        return (
-            _from_table(given, column or "inputs")
-            if isinstance(given, Mapping)
-            else Saved(as_stats(given), False)
-        )
+        return _from_table(given, column) if isinstance(given, Mapping) else Saved(as_stats(given), False)
     try:
-        if (stats := _from_text(given)) is not None:
+        if (stats := _from_text(absolute(given, os.getcwd()), options)) is not None:
             return Saved(stats, True)
-        return _from_table(open_table(given), column or "inputs")
+        if not len(table := open_table(given)):
+            raise UsageError("it holds no statistics")
+        return _from_table(table, column)
     except UsageError as error:
-        raise FormatError(f"{os.fspath(given)}: {marked(error)}") from None
+        raise FormatError(f"{without_query(os.fspath(given))}: {marked(error)}") from None
