@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -86,26 +87,33 @@ def as_store(source: Store | Path | Iterable[Path] | Mapping[str, Any], **option
         return open_with(source, make_options(**options))
     if options:
         raise TypeError(f"{min(options)}= is an option of mmfeat.open, and this store is already open")
-    return source if isinstance(source, Store) else _spooled(source)
+    if isinstance(source, Store):
+        return source
+    return open_temporary("mapping.npz", functools.partial(_write_npz, source), make_options())
 
 
-def _spooled(arrays: Mapping[str, Any]) -> Store:
-    """A store needs a file, so the arrays go to a temporary one, which lasts as long as the store."""
-    import tempfile
+def _write_npz(arrays: Mapping[str, Any], path: str) -> None:
     import zipfile
+
+    with zipfile.ZipFile(path, "w") as archive:
+        for key, value in arrays.items():
+            if not isinstance(key, str) or (array := np.asarray(value)).dtype.kind not in "biufc":
+                raise UsageError(
+                    f"only a mapping from strings to arrays serves as a store here, and {key!r} has "
+                    f"a {type(value).__name__}; join takes any mapping after a store"
+                )
+            with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
+
+
+def open_temporary(name: str, write: Callable[[str], object], options: Options, specifier: str = "") -> Store:
+    """A store needs a file, so `write(path)` makes a temporary one, which lasts as long as the store."""
+    import tempfile
 
     folder = tempfile.mkdtemp(prefix="mmfeat-")
     try:
-        with zipfile.ZipFile(path := os.path.join(folder, "mapping.npz"), "w") as archive:
-            for key, value in arrays.items():
-                if not isinstance(key, str) or (array := np.asarray(value)).dtype.kind not in "biufc":
-                    raise UsageError(
-                        f"only a mapping from strings to arrays serves as a store here, and {key!r} has "
-                        f"a {type(value).__name__}; join takes any mapping after a store"
-                    )
-                with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
-        store = open_with(path, make_options(index_dir=folder))
+        write(path := os.path.join(folder, name))
+        store = open_with(specifier + path, options._replace(index_dir=folder))
     except BaseException:
         _remove(folder, os.getpid())
         raise

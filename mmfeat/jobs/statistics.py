@@ -141,8 +141,10 @@ def load_stats(path: Path, **options: Any) -> Stats | GroupedStats:
 
     `options` are those of `mmfeat.open`. `column` chooses among the arrays of a speech synthesis recipe's npz.
     """
-    open_table = functools.partial(opening.as_store, **options | {"column": None})
-    found = statistics.load(path, make_options(**options), open_table).stats
+    given = make_options(**options)
+    found = statistics.load(
+        path, given, lambda file: opening.open_with(file, given._replace(column=None))
+    ).stats
     if isinstance(found, Stats):
         return found
     return GroupedStats(

@@ -209,11 +209,8 @@ def verify(
     raws = raw if isinstance(raw, Mapping) else dict.fromkeys(COLUMNS, raw)
     given = make_options(**options, raw=raws.get(options.get("column") or "inputs"))
     segments, given = given.segments, given._replace(segments=None)
-    if (
-        len(texts) == 1
-        and not (given.format or given.raw or segments)
-        and (formats := tables_of(texts[0], given.storage(texts[0])))
-    ):
+    may_be_folder = len(texts) == 1 and not (given.format or given.raw or segments)
+    if may_be_folder and (formats := tables_of(texts[0], given.storage(texts[0]))):
         return _verify_folder(texts[0], formats, given, executor)
     problems, inputs = _verify_store(texts, given, executor)
     if segments is not None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..formats.kaldi import text
 from ..formats.kaldi.kinds import WORD_KINDS
 from ..formats.listing import encode_key
 from ..locations import read_at
-from ..opening import open_with, segmented
+from ..opening import open_temporary, open_with, segmented
 from ..options import make_options
 from ..record import Readable, Value, writable
 from ..store import Store
@@ -82,12 +82,8 @@ class _Table:
     def __init__(self, source: Store | bytes, options: Any) -> None:
         self._arguments = source, options
         if isinstance(source, bytes):
-            with tempfile.TemporaryDirectory(prefix="mmfeat-") as folder:
-                with open(path := os.path.join(folder, "given"), "wb") as copy:
-                    copy.write(source)
-                source = open_with(
-                    path if options.kind == "tokens" else f"scp:{path}", options._replace(index_dir=folder)
-                )
+            content, specifier = source, "" if options.kind == "tokens" else "scp:"
+            source = open_temporary("given", lambda path: Path(path).write_bytes(content), options, specifier)
         self.store = source
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import itertools
 import math
 import sys
@@ -17,6 +18,8 @@ from . import trainers
 
 # A batch knows so many of those after it, which is enough for a loader with as many workers to read ahead.
 _FORESEEN = 16
+# With fewer records, a pass's order takes too little memory to matter.
+_TRIM_FROM = 1 << 16
 
 
 class Position(int):
@@ -156,6 +159,8 @@ class BucketSampler(torch.utils.data.Sampler):
         return count * steps.shape[1] if trainers.shares_out_batches(sys._getframe(1)) else count
 
     def __iter__(self) -> Iterator[list[int]]:
+        if len(self._buckets) >= _TRIM_FROM:
+            _release_free_memory()
         caller = sys._getframe(1)
         if self._choice is None and (epoch := trainers.lightnings_epoch(caller)) is not None:
             self.set_epoch(epoch)
@@ -189,6 +194,12 @@ def _with_following(order: np.ndarray, bounds: np.ndarray, epoch: int) -> Iterat
     while window:
         window.extend(itertools.islice(packed, 1))
         yield Positions(np.frombuffer(window.popleft(), np.uint32).tolist(), epoch, tuple(window))
+
+
+def _release_free_memory() -> None:
+    """The loader is about to fork. Each freed page that this process used again would be left to the workers."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _is_distributed() -> bool:
