@@ -23,12 +23,12 @@ Opener = Callable[[], Callable[[Item], object]]
 Agreement = Callable[..., bool]
 
 # A peer this much slower than the fastest one is not timed again.
-_HOPELESS = 1.5
+_HOPELESS = 1.3
 _RECORDS_COMPARED = 64
 _TRIAL_SECONDS = 0.02
 # The share of a table that a `KeptOpen` peer reads in a round, and the number of keys that is enough for any table.
 _SHARE = 0.2
-_ENOUGH_KEYS = 100_000
+_ENOUGH_KEYS = 50_000
 _LOOKS_AT_THE_CLOCK = 100
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import multiprocessing
 import time
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -98,31 +100,39 @@ def unshared_bytes() -> int:
     return 1024 * sum(min(int(each["Private_Dirty:"]), int(each["Anonymous:"])) for each in mappings if each)
 
 
-def worker_memory() -> Result:
+def memory_after_epochs(scp: str, name: str) -> list[int]:
     from torch.utils.data import DataLoader
 
     from mmfeat.torch import BucketSampler, Dataset
 
-    scp = data.indexed(embeddings(100_000) if timing.effort.smoke else many_vectors())
-    store = mmfeat.open(scp)
+    store, step = mmfeat.open(scp), 0
     sampler = BucketSampler(store.lengths, 4096 * int(store.lengths.max()))
-
-    def after_each_epoch(dataset: object, sampler: Sized, epochs: int) -> list[int]:
-        step, steps = 0, len(sampler)
-
-        def measure(_batch: object) -> int | None:
-            nonlocal step
-            step += 1
-            return unshared_bytes() if step % steps == 0 else None
-
-        loader = DataLoader(
-            dataset, batch_sampler=sampler, collate_fn=measure, num_workers=1, persistent_workers=True
+    if name == US:
+        dataset, epochs = Dataset(store), 3
+    else:
+        # A whole epoch would take the peer a minute, and could only add to its memory.
+        dataset, epochs, sampler = (
+            PeerLengths(scp),
+            1,
+            [list(batch) for batch in itertools.islice(sampler, 50)],
         )
-        return [list(loader)[-1] for _ in range(epochs)]
+    steps = len(sampler)
 
-    ours = after_each_epoch(Dataset(store), sampler, 3)
-    # A whole epoch would take the peer a minute, and could only add to its memory.
-    theirs = after_each_epoch(PeerLengths(scp), [list(batch) for batch in itertools.islice(sampler, 50)], 1)
+    def measure(_batch: object) -> int | None:
+        nonlocal step
+        step += 1
+        return unshared_bytes() if step % steps == 0 else None
+
+    worker = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=measure, **worker)
+    return [list(loader)[-1] for _ in range(epochs)]
+
+
+def worker_memory() -> Result:
+    scp = data.indexed(embeddings(100_000) if timing.effort.smoke else many_vectors())
+    # New processes, since free heap that a parent reuses after the fork would count as the worker's.
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        ours, theirs = pool.map(partial(memory_after_epochs, scp), [US, "kaldiio"])
     note = f"after epochs 1 to 3: {', '.join(f'{size / 1e6:.1f}' for size in ours)} MB"
     broken = "(it grows from epoch to epoch)" if ours[-1] - ours[0] >= _FLAT_BYTES else ""
     return Result(ours[-1:], theirs, "kaldiio", "B", note, broken)

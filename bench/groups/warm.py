@@ -113,7 +113,7 @@ add(
     batches_against_lmdb,
     1,
     2,
-    lead="Batches of 32 uncompressed utterances, against LMDB",
+    lead="Batches of 32 uncompressed (FM) utterances",
     headline=True,
 )
 add("`batch` of one embedding", lambda: races.embedding_batches(data.indexed(embeddings()), 1), 0.5, 1)
