@@ -48,9 +48,10 @@ def test_lines(name, line, key, rows):
         ("x=a.mfc[5,2]", "runs backward"),
         ("x=a.mfc[5:9]", "is not like"),
         ("x=", "is not like"),
+        ("x=a.mfc[5,", "is not like"),
         ("x" * 70000, "limit"),
     ],
-    ids=["backward", "colon", "no path", "long"],
+    ids=["backward", "colon", "no path", "cut", "long"],
 )
 def test_a_bad_line(line, message):
     Path("a.scp").write_text(f"corpus/a.mfc\n{line}\n")

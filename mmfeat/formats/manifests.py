@@ -64,7 +64,7 @@ class _Stored(NamedTuple):
 
 def sniff(head: bytes, suffix: str) -> bool:
     is_object = head.removeprefix(BOM).lstrip().startswith(b"{")
-    return is_object and (suffix == ".jsonl" or bool(_FIELD_OF_LHOTSE.search(head)))
+    return suffix == ".jsonl" or (is_object and bool(_FIELD_OF_LHOTSE.search(head)))
 
 
 def _field(fields: dict[str, Any], name: str, *kinds: type) -> Any:

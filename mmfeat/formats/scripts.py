@@ -19,13 +19,14 @@ _LINE = re.compile(
     rb"""["']?(?:(?P<name>[^\s=/]+|[^\s=]+\.\w+)=["']?)?(?P<path>[^\0-\x1f]+?)["']?"""
     rb"""(?:\[ ?(?P<first>\d{1,17}) ?, ?(?P<last>\d{1,17}) ?\])?["']?"""
 )
+_MALFORMED = re.compile(rb"\[\d*(?:,|\Z)|[=\]]\Z")
 _SUFFIX = re.compile(rb"(?<=[^/])\.[A-Za-z][A-Za-z\d]{0,7}\Z")
 _HTK_FILE = re.compile(rb"\.(?:htk|mfc|mfcc|plp|fbk|fea|chunk)\Z", re.IGNORECASE)
 
 
 def sniff(head: bytes, path: str) -> bool:
     """Whether the first line is a script's. That of a Kaldi table has a space after its key."""
-    text = head.removeprefix(BOM).lstrip().partition(b"\n")[0].strip()
+    text = re.split(rb"[\r\n]", head.removeprefix(BOM).lstrip(), maxsplit=1)[0].strip()
     if not (line := _LINE.fullmatch(text)):
         return False
     target, is_one_word = line["path"], len(text.split()) == 1
@@ -46,7 +47,7 @@ def parse(source: Source) -> Located:
     places = Places()
     for number, text in text_lines(source, MAX_LOCATION):
         line = _LINE.fullmatch(text)
-        if not line or line["path"].endswith((b"]", b"=")):
+        if not line or _MALFORMED.search(line["path"]):
             raise FormatError(
                 f"{source.path}: line {number} is not like path, name=path or name=path[first,last]: {text[:80]!r}"
             )

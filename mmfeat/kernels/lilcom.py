@@ -22,6 +22,8 @@ _MAX_WIDTH = 32
 _BROKEN = -1
 """The width of a reader that has met impossible bits. It gives zeros from then on."""
 _inlined = njit(inline="always")
+# Otherwise numba counts the references to `data` for every value. Such a function cannot make arrays.
+_uncounted = njit(_nrt=False, error_model="numpy")
 
 
 @_inlined
@@ -32,8 +34,9 @@ def _refill(data: Any, at: int, bits: int, count: int) -> tuple[int, int, int]:
         for byte in range(8):
             word |= _u(data[_u(at) + _u(byte)]) << _u(8 * byte)
     else:
-        for byte in range(len(data) - at):
-            word |= _u(data[_u(at + byte)]) << _u(8 * byte)
+        for byte in range(8):
+            if at + byte < len(data):
+                word |= _u(data[_u(at + byte)]) << _u(8 * byte)
     return at + ((63 - count) >> 3), bits | word << _u(count), count | 56
 
 
@@ -96,13 +99,40 @@ def read_header(data: Any, header: Any) -> bool:
     return len(header) == HEADER_FIELDS and _start(data, header)[0]
 
 
-@njit(error_model="numpy")
-def _decode_values(data: Any, reader: Any, header: Any, out: Any) -> int:
+@_uncounted
+def _decode_row(
+    data: Any,
+    reader: Any,
+    out: Any,
+    place: int,
+    stop: int,
+    distance: int,
+    tick: float,
+    along: float,
+    above: float,
+) -> tuple[int, float, Any]:
+    """The values that have one neighbour on an outer axis, up to a run of zeros or the stream's last bytes.
+
+    That is nearly all of a matrix. Without those two cases, the loop keeps all that it needs in registers.
+    """
+    predicted = np.float32(0)
+    while place < stop:
+        at, _, _, width, _, _ = reader
+        if not (0 < width <= _MAX_WIDTH and at + 8 <= len(data)):
+            break
+        code, reader = _next(data, reader)
+        value = (predicted + out[_u(place - distance)] * above) + np.float32(code) * tick
+        out[_u(place)], predicted = value, value * along
+        place += 1
+    return place, predicted, reader
+
+
+@_uncounted
+def _decode_values(data: Any, reader: Any, header: Any, distances: Any, weights: Any, out: Any) -> int:
     """Fill `out` with a stream's first values, and give how many bytes they took."""
     rank = header[0]
     tick, along = np.float32(2.0 ** header[1]), np.float32(header[2 * rank + 1] / 256)
     line = header[2 * rank]
-    distances, weights = np.empty(MAX_AXES, np.int64), np.empty(MAX_AXES, np.float32)
     for first in range(0, len(out), line):
         # The earlier neighbours on the outer axes, the outermost last.
         neighbours, distance = 0, line
@@ -113,15 +143,10 @@ def _decode_values(data: Any, reader: Any, header: Any, out: Any) -> int:
                 neighbours += 1
             distance *= size
         stop, predicted = min(first + line, len(out)), np.float32(0)
-        if (
-            neighbours == 1
-        ):  # Nearly every row of a matrix. Its loop must keep all that it needs in registers.
-            distance, above = distances[0], weights[0]
-            for at in range(first, stop):
-                code, reader = _next(data, reader)
-                value = (predicted + out[_u(at - distance)] * above) + np.float32(code) * tick
-                out[_u(at)], predicted = value, value * along
-            continue
+        if neighbours == 1:
+            first, predicted, reader = _decode_row(
+                data, reader, out, first, stop, distances[0], tick, along, weights[0]
+            )
         for at in range(first, stop):
             code, reader = _next(data, reader)
             for each in range(neighbours - 1, -1, -1):
@@ -138,6 +163,7 @@ def decode(data: Any, sizes: Any, shape: Any, chunk_rows: int, skip: int, out: A
     `out` gets the values after the first `skip`. Gives a verdict, and the position of the stream that it is about.
     """
     header, start, filled = np.empty(HEADER_FIELDS, np.int64), 0, 0
+    distances, weights = np.empty(MAX_AXES, np.int64), np.empty(MAX_AXES, np.float32)
     for chunk, size in enumerate(sizes):
         stream = data[start : start + size]
         is_possible, reader = _start(stream, header)
@@ -154,7 +180,7 @@ def decode(data: Any, sizes: Any, shape: Any, chunk_rows: int, skip: int, out: A
             return OTHER_SHAPE, start
         wanted = out[filled : filled + count - skip]
         values = np.empty(skip + len(wanted), np.float32) if skip else wanted
-        used = _decode_values(stream, reader, header, values)
+        used = _decode_values(stream, reader, header, distances, weights, values)
         if used > len(stream) or (len(values) == count and used != size):
             return DAMAGED, start
         if skip:
