@@ -14,6 +14,7 @@ import pytest
 from builders import npy, reals, same, tar
 
 import mmfeat
+from mmfeat.transforms import Splice
 
 ARRAYS = {f"utt{i}": reals(5 + i, 4) for i in range(7)}
 
@@ -245,3 +246,23 @@ def test_a_large_gzipped_shard_is_read_from_checkpoints():
     arrays = {f"u{i}": reals(2000, 80, seed=i) for i in range(5)}
     opened(gzip.compress(tar({f"{key}.npy": npy(x) for key, x in arrays.items()}), 1), "a.tar.gz")
     assert same(mmfeat.open("a.tar.gz")["u4", 100:110], arrays["u4"][100:110])
+
+
+def test_a_list_may_name_npz_files():
+    np.savez("in.npz", x=reals(3))
+    np.savez("out.npz", y=reals(4))
+    Path("a.lst").write_text("u in.npz out.npz\n")
+    assert same(mmfeat.open_joined("a.lst")["u"]["labels"], reals(4))
+
+
+def test_a_folder_leaves_out_a_tar_file_of_other_things():
+    os.mkdir("feats")
+    np.save("feats/a.npy", reals(3))
+    Path("feats/logs.tar").write_bytes(tar({"run.log": b"done"}))
+    with pytest.warns(mmfeat.MmfeatWarning, match=r"logs\.tar"):
+        assert list(mmfeat.open("feats")) == ["a"]
+
+
+def test_shards_go_through_transforms(shards):
+    found = mmfeat.open(shards).map(Splice(1, 0))
+    assert same(found["utt3", 2:4], np.hstack([ARRAYS["utt3"][1:3], ARRAYS["utt3"][2:4]]))

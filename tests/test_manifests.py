@@ -15,6 +15,7 @@ from builders import reals, same
 
 import mmfeat
 from mmfeat.indexing import sidecar
+from mmfeat.transforms import Subsample
 
 lhotse = pytest.importorskip("lhotse")
 pytest.importorskip("lilcom")
@@ -238,3 +239,12 @@ def test_lhotse_shar(form):
     found = mmfeat.open("shar/features.*.tar")
     assert list(found) == list(mmfeat.open_joined("shar/features.*.tar")) == list(theirs)
     assert all(same(found[key], value) for key, value in theirs.items())
+
+
+def test_cuts_go_through_transforms_and_the_loader(case):
+    from mmfeat.torch import Dataset
+
+    found = mmfeat.open(case.name).map(Subsample(2))
+    assert found.lengths.tolist() == [len(value[::2]) for value in case.values.values()]
+    assert same(found["cut 5"], case.values["cut 5"][::2])
+    assert same(Dataset(mmfeat.join(x=found))[6]["x"], case.values["cut 3"][::2])

@@ -191,6 +191,27 @@ def test_local_and_remote_files_in_one_store(web):
         assert holds(mmfeat.open([f"{web.url}/a.ark", "b.ark"]), {key: ARRAYS[key] for key in ("u00", "u01")})
 
 
+@pytest.mark.parametrize("name", ["npy.tar", "lilcom.tar.gz", "stored.zip", "deflated.zip"])
+def test_shards(site, name):
+    case = b.BY_NAME[name]
+    Path("site", name).write_bytes(case.data)
+    site.upload()
+    assert holds(site.open(name), case.values)
+    joined = mmfeat.open_joined(f"{site.url}/{name}", intersect=True, storage_options=site.settings)
+    assert next(iter(joined)) == next(iter(case.values))
+
+
+def test_a_lhotse_manifest(site):
+    stream, expected = (b.DATA / "sample.llc").read_bytes(), np.load(b.DATA / "sample.llc.npy")
+    Path("site/a.lca").write_bytes(2 * stream)
+    Path("site/feats.jsonl").write_text(
+        '{"recording_id": "a", "num_frames": 12, "num_features": 4, "storage_type": "lilcom_chunky", '
+        f'"storage_path": "a.lca", "storage_key": "{len(stream)},{len(stream)}"}}'
+    )
+    site.upload()
+    assert same(site.open("feats.jsonl")["a", 2:5], expected[2:5])
+
+
 # The number of requests.
 
 

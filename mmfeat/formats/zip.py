@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Damage, FormatError, Truncated, TruncatedError
+from ..errors import Damage, FileError, FormatError, Truncated, TruncatedError
 from ..storage.member import DeflatedSource, MemberSource, inflate
 from ..storage.source import Buffer, Cursor, Source, Spans
 from .codec import Codec, Layout, codec_from
@@ -178,8 +178,9 @@ def scan(formats: Formats, source: Source, hints: Hints, listing: Listing) -> No
     broken = None
     try:
         entries = zipfile.ZipFile(Cursor(source)).infolist()
+    except FileError:
+        raise
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError, OSError) as error:
-        source.check()
         entries = list(local_members(source))
         broken = f"{source.path}: the zip directory is lost or damaged ({error}); the file looks truncated"
     is_npz = not hints.column and (

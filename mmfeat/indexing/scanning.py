@@ -114,6 +114,9 @@ def scan_source(source: Source, version: Version, declared: str | None, options:
                 raise
             damage = damage or marked(error)
         listing.progress = None
+    if declared == IN_FOLDER and listing.passed_over and not (listing.count or options.column or damage):
+        problem = listing.refusal or f"{path}: no member is an array; name others with {option('column')}"
+        return Scan(Role.SKIPPED, version, Listing(), problem=problem)
     return Scan(Role.DATA, version, listing, name, gzip, problem=damage)
 
 

@@ -134,7 +134,9 @@ class Judge:
     def _whole_file(self, key: bytes | None) -> Located:
         source, options = self.source, self._options
         salvage = options.salvage and not options.thorough
-        scan = scan_source(source, UNSEEN, None, options._replace(format=options.kind, salvage=salvage))
+        scan = scan_source(
+            source, UNSEEN, None, options._replace(format=options.kind, column=None, salvage=salvage)
+        )
         rows, keys, _ = scan.listing.finish()
         if scan.problem:
             # Of a cut file that is one record, only audio leaves a part worth having.
