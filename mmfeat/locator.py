@@ -11,16 +11,17 @@ from .errors import FormatError, StaleIndexError
 from .formats.listing import encode_key
 from .indexing.archives import Archives, Moment
 from .indexing.index import Index
-from .indexing.inputs import find_inputs, one_file
+from .indexing.inputs import one_file
+from .indexing.pointer import Pointer, check_inputs
 from .indexing.scp import Judge, Lines, ListJudge
-from .indexing.table import Entry, Table
-from .options import Options
+from .indexing.table import Entry, Rows, Table
 from .record import Readable, Record
 from .storage.source import REMOTE_NEAR, HeldSource, Source
 from .transforms.ranges import with_range
 
 # The read that follows an unresolved line takes in so many bytes, which spares a small record a second one.
 _BEFORE_KEY, _AFTER_OFFSET = 72, 1536
+_MAX_REOPENED = 8
 
 _new = tuple.__new__
 
@@ -28,16 +29,21 @@ _new = tuple.__new__
 class Recipe(NamedTuple):
     """How to open the same data, as it was at the same moment, in another process."""
 
-    texts: tuple[str, ...]
-    options: Options
-    identity: int
+    pointer: Pointer
+    has_shapes: bool
     moment: Moment
 
     def reopen(self) -> Locator:
-        index = Index(find_inputs(self.texts, self.options), self.options)
-        if index.identity != self.identity:
-            raise index.stale()
-        return Locator(self.texts, index, self.moment)
+        locator = _reopened(self.pointer, self.has_shapes, self.moment.opened_ns)
+        check_inputs(locator.index)
+        locator.archives.join(self.moment)
+        return locator
+
+
+@functools.lru_cache(_MAX_REOPENED)
+def _reopened(pointer: Pointer, has_shapes: bool, opened_ns: int) -> Locator:
+    """The shards of one store that come to one process share its table and its open files."""
+    return Locator(pointer.texts(), pointer.follow(), opened_ns)
 
 
 def around(source: Source, key: bytes, offset: int, nbytes: int = 0) -> Source:
@@ -59,9 +65,9 @@ def _likely_size(table: Table, row: int, entry: Entry) -> int:
 class Locator:
     """An index with its files, and a judge for each file that a list points into."""
 
-    def __init__(self, texts: tuple[str, ...], index: Index, moment: Moment | None = None) -> None:
+    def __init__(self, texts: tuple[str, ...], index: Index, opened_ns: int | None = None) -> None:
         self.texts, self.index = texts, index
-        self.archives = Archives(index, moment)
+        self.archives = Archives(index, opened_ns)
         self.runs_commands = index.table.header.command is not None
         self._sources, self._discard_index = self.archives.sources, index.discard
         self._has_stored_keys = index.options.keys == "record"
@@ -76,8 +82,13 @@ class Locator:
     def near(self) -> int:
         return REMOTE_NEAR if self.archives.is_remote else Source.near
 
-    def recipe(self) -> Recipe:
-        return Recipe(self.texts, self.index.options, self.index.identity, self.archives.moment())
+    @functools.cached_property
+    def _pointer(self) -> Pointer:
+        return Pointer.to(self.index, self.texts)
+
+    def recipe(self, rows: Rows | None = None) -> Recipe:
+        """For those rows, or for all."""
+        return Recipe(self._pointer, self.index.table.header.resolved, self.archives.moment(rows))
 
     @functools.cached_property
     def lines(self) -> Lines:
@@ -90,13 +101,11 @@ class Locator:
     def _open_table(self, path: str) -> Callable[[str], Readable]:
         """The lookup of a table that a manifest names, which is held to this store's moment."""
         options = self.index.options._replace(format=None, column=None, keys="record", thorough=False)
-        index, moment = Index(one_file(path), options), self.archives.moment()
+        index = Index(one_file(path), options)
         index.report()
         if index.table.note_starts is not None:
             raise FormatError(f"{path}: a manifest names this file as its storage, but it is a manifest too")
-        locator = Locator(
-            (path,), index, moment._replace(files=moment.files[:0], versions=moment.versions[:0])
-        )
+        locator = Locator((path,), index, self.archives.moment().opened_ns)
 
         def find(key: str) -> Readable:
             table, name = index.whole(), encode_key(key)

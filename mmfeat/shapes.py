@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -104,25 +103,37 @@ def _read_headers(locator: Locator, rows: np.ndarray) -> Shapes:
     return Shapes(entries, list(numbers), None if table.ranges is None else table.ranges[rows])
 
 
-def _read_headers_at(where: Locator | Recipe, rows: np.ndarray) -> tuple[Shapes, Moment | None]:
+class _Task(NamedTuple):
+    """Some rows whose headers are to be read, here or in another process."""
+
+    where: Locator | Recipe
+    rows: np.ndarray
+
+
+def _read_headers_at(task: _Task) -> tuple[Shapes, Moment | None]:
+    where, rows = task.where, task.rows.astype(np.int64)
     if isinstance(where, Locator):
         return _read_headers(where, rows), None
     locator = where.reopen()
     locator.index.drop_shapes()
-    return _read_headers(locator, rows), locator.archives.moment()
+    return _read_headers(locator, rows), locator.archives.moment(rows)
 
 
 def read_all_headers(locator: Locator, executor: Executor | None = None) -> Shapes:
     table, archives = locator.index.whole(), locator.archives
+    # Sorted first, so that the sort's arrays are gone before the copy is made.
+    order = np.lexsort((table.rows["offset"], table.rows["file"])).astype(np.uint32)
     entries = table.rows.copy()
     numbers: dict[Codec, int] = {}
     parts = max(
         1, -(-len(table) // _ROWS_PER_TASK), min(len(archives.targets), _MAX_TASKS) if executor else 1
     )
-    tasks = np.array_split(_in_file_order(table, np.arange(len(table))), parts)
-    read = functools.partial(_read_headers_at, locator if executor is None else locator.recipe())
-    for rows, (found, moment) in zip(
-        tasks, parallel.run(read, tasks, executor, "reading shapes"), strict=True
+    tasks = [
+        _Task(locator if executor is None else locator.recipe(rows), rows)
+        for rows in np.array_split(order, parts)
+    ]
+    for (_, rows), (found, moment) in zip(
+        tasks, parallel.run(_read_headers_at, tasks, executor, "reading shapes"), strict=True
     ):
         renumbered = [0, *(numbers.setdefault(codec, len(numbers) + 1) for codec in found.codecs)]
         found.entries["codec"] = np.array(renumbered)[found.entries["codec"]]

@@ -62,7 +62,8 @@ class Store(Mapping[str, Value]):
 
     def __reduce__(self) -> tuple[object, ...]:
         # The files are opened on first use: an error while unpickling would hang a process pool.
-        return Store, (self._recipe or self.locator.recipe(), self._subset, self.transforms)
+        recipe = self._recipe or self.locator.recipe(None if self._subset is None else self._subset.rows)
+        return Store, (recipe, self._subset, self.transforms)
 
     def close(self) -> None:
         """Let go of the files. Views, subsets and lazy arrays that were handed out stay valid."""

@@ -207,7 +207,7 @@ def test_a_forged_sidecar_does_no_harm_and_fails_verification(section):
     real = mmfeat.open("cuts.jsonl.gz").index.table
     sections = {name: array.copy() for name, array in real.sections().items()}
     sections[section][8] ^= 0x41
-    forged = b"".join(sidecar.serialise(real.header, sections))
+    forged = b"".join(sidecar.Pieces(real.header, sections))
     Path(real.sidecar.path).write_bytes(forged)
     with contextlib.suppress(mmfeat.Error):
         dict(mmfeat.open("cuts.jsonl.gz"))

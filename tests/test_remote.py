@@ -212,6 +212,40 @@ def test_a_lhotse_manifest(site):
     assert same(site.open("feats.jsonl")["a", 2:5], expected[2:5])
 
 
+def test_tar_members_and_a_manifest(site):
+    import tarfile
+
+    os.mkdir("site/m")
+    cuts = []
+    with tarfile.open("site/a.tar", "w") as archive:
+        for key, array in ARRAYS.items():
+            np.save(f"site/m/{key}.npy", array)
+            archive.add(f"site/m/{key}.npy", f"{key}.fbank.npy")
+            where = {
+                "storage_type": "numpy_files",
+                "storage_path": f"{site.url}/m",
+                "storage_key": f"{key}.npy",
+            }
+            extent = {"start": 0, "duration": len(array) / 100}
+            shape = {"type": "fbank", "num_frames": len(array), "num_features": 80, "frame_shift": 0.01}
+            features = shape | {"sampling_rate": 16000} | extent | where
+            cuts.append({"id": key, **extent, "channel": 0, "features": features, "type": "MonoCut"})
+    Path("site/cuts.jsonl").write_text("".join(json.dumps(cut) + "\n" for cut in cuts))
+    site.upload()
+    assert holds(site.open("cuts.jsonl"))
+    assert same(
+        mmfeat.open_joined(f"{site.url}/a.tar", storage_options=site.settings)["u03"]["fbank.npy"],
+        ARRAYS["u03"],
+    )
+    store = site.open("a.tar")
+    with site.counting() as requests:
+        assert same(store["u03", 50:60], ARRAYS["u03"][50:60])
+    assert len(requests) == 1
+    with site.counting() as requests, pytest.raises(mmfeat.UsageError, match="allow_remote=True"):
+        mmfeat.open("site/cuts.jsonl", storage_options=site.settings)["u00"]
+    assert requests == []
+
+
 # The number of requests.
 
 
@@ -555,7 +589,9 @@ def test_the_jobs_on_a_dask_cluster(s3):
         executor = client.get_executor(pure=False)
         assert holds(s3.index("*.ark", executor=executor), arrays)
         store = s3.index("a.scp", executor=executor)
-        stats = mmfeat.stats(store, executor=executor)
+        with s3.counting() as requests:
+            stats = mmfeat.stats(store, executor=executor)
         mmfeat.convert(store, "out.ark", scp="out.scp", split=3, executor=executor)
     assert np.allclose(stats.mean, np.concatenate(list(arrays.values())).mean(0, np.float64))
     assert holds(mmfeat.open("out.scp"), arrays)
+    assert len(requests) <= 4 * 3  # Each of four shards checks the scp, and reads from up to two archives.

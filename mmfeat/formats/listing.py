@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import Damage, FormatError, Truncated
 from ..storage.source import Source
 from .codec import Codec, Layout
+from .packed import PackedRows
 from .strings import checksums
 
 BOM = b"\xef\xbb\xbf"
@@ -34,6 +35,9 @@ ROW = np.dtype(
     ]
 )
 _FLUSH = 1 << 14
+_FEW_ROWS = 256
+PACK_FROM = 1 << 20
+"""Beyond so many rows, memory matters more than the time that packing them takes."""
 TORN = "runs into a stretch of zeros, as a crash leaves; the file is damaged"
 
 
@@ -71,6 +75,21 @@ class _Pending(NamedTuple):
     file: int
 
 
+class Chunk(NamedTuple):
+    """Some rows, their keys with a NUL after each, and the keys' checksums."""
+
+    rows: np.ndarray | PackedRows
+    keys: bytes
+    hashes: np.ndarray
+
+    def unpacked(self) -> np.ndarray:
+        return self.rows.unpacked() if isinstance(self.rows, PackedRows) else self.rows
+
+    def packed(self) -> Chunk:
+        is_worth_it = isinstance(self.rows, np.ndarray) and len(self.rows) > _FEW_ROWS
+        return self._replace(rows=PackedRows(self.unpacked())) if is_worth_it else self
+
+
 class Listing:
     """Grows a record or a run of records at a time. Python objects last only until the next flush."""
 
@@ -87,7 +106,7 @@ class Listing:
         self.count = 0
         self.codecs: dict[Codec, int] = {}
         self._pending: list[_Pending] = []
-        self._chunks: list[tuple[np.ndarray, bytes, np.ndarray]] = []
+        self._chunks: list[Chunk] = []
 
     def number(self, codec: Codec) -> int:
         return self.codecs.setdefault(codec, len(self.codecs) + 1)
@@ -125,15 +144,18 @@ class Listing:
     def add_run(self, rows: np.ndarray, keys: bytes, hashes: np.ndarray) -> None:
         """Add many rows. Each of `keys` ends with a NUL, and `hashes` are their checksums."""
         self._flush()
-        self._chunks.append((rows, keys, hashes))
         self.count += len(rows)
+        self._append(Chunk(rows, keys, hashes))
         if self.progress is not None and len(rows):
             self.progress(int(rows["offset"][-1]))
 
     def absorb(self, other: Listing, file: int, rename: Callable[[bytes], bytes] | None = None) -> None:
         """Take over the rows of another listing, whose files are numbered from `file` here."""
         numbers = [0, *map(self.number, other.codecs)]
-        for rows, keys, hashes in other._chunks:
+        other._chunks.reverse()
+        while other._chunks:
+            chunk = other._chunks.pop()
+            rows, keys, hashes = chunk.unpacked(), chunk.keys, chunk.hashes
             if numbers != list(range(len(numbers))):
                 rows["codec"] = np.array(numbers)[rows["codec"]]
             if file:
@@ -146,6 +168,13 @@ class Listing:
         for key, offset, layout, header_crc, key_distance, _ in other._pending:
             self.add(key if rename is None else rename(key), offset, layout, header_crc, key_distance, file)
 
+    def _append(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk.packed() if self.count > PACK_FROM else chunk)
+
+    def pack(self) -> None:
+        """Make the rows small, since many other listings will be kept beside this one."""
+        self._chunks = [chunk.packed() for chunk in self._chunks]
+
     def _flush(self) -> None:
         if not self._pending:
             return
@@ -155,20 +184,33 @@ class Listing:
         rows["offset"], rows["file"], rows["header_crc"] = offsets, files, header_crcs
         rows["key_distance"], rows["key_nbytes"] = key_distances, list(map(len, keys))
         rows["codec"] = [self.codecs[codec] for codec in codecs]
-        self._chunks.append((rows, b"\0".join([*keys, b""]), checksums(keys)))
+        self._append(Chunk(rows, b"\0".join([*keys, b""]), checksums(keys)))
         self._pending = []
+
+    def chunks(self) -> list[Chunk]:
+        self._flush()
+        return self._chunks or [Chunk(np.empty(0, ROW), b"", checksums([]))]
 
     def finish(self) -> tuple[np.ndarray, bytes, np.ndarray]:
         """The rows, the keys and the keys' checksums."""
-        self._flush()
-        rows, keys, hashes = zip(*self._chunks or [(np.empty(0, ROW), b"", checksums([]))], strict=True)
-        self._chunks, start = [], 0
-        for chunk, packed in zip(rows, keys, strict=True):
-            place_keys(chunk, start)
-            start += len(packed)
+        chunks, self._chunks = self.chunks(), []
+        rows = list(placed_rows(chunks))
         # As bytes: NumPy would copy structured arrays field by field.
-        table = np.concatenate([chunk.view(np.uint8) for chunk in rows]).view(ROW) if rows[1:] else rows[0]
-        return table, b"".join(keys), np.concatenate(hashes)
+        table = np.concatenate([each.view(np.uint8) for each in rows]).view(ROW) if rows[1:] else rows[0]
+        return (
+            table,
+            b"".join(chunk.keys for chunk in chunks),
+            np.concatenate([chunk.hashes for chunk in chunks]),
+        )
+
+
+def placed_rows(chunks: list[Chunk]) -> Iterator[np.ndarray]:
+    """Each chunk's rows, as they are once all the chunks' keys are joined."""
+    start = 0
+    for chunk in chunks:
+        place_keys(rows := chunk.unpacked(), start)
+        start += len(chunk.keys)
+        yield rows
 
 
 def place_keys(rows: np.ndarray, start: int = 0) -> None:

@@ -22,6 +22,7 @@ from .files import VERSION_FIELDS, File, Role
 from .index import Index, forbidden_command, own_index
 from .paths import Paths
 from .scanning import open_content
+from .table import Rows
 
 _SMALL_GZIP = 1 << 20
 # Looking at more files than this would make `open` slow, so their times are judged when they are first read.
@@ -54,17 +55,15 @@ def open_target(path: str, known: Version | None, options: Options) -> Source:
 class Archives:
     """The sources of an index's files, by number. Each is of the version that it had when the store was opened."""
 
-    def __init__(self, index: Index, moment: Moment | None = None) -> None:
+    def __init__(self, index: Index, opened_ns: int | None = None) -> None:
         self.index = index
         self.sources: dict[int, Source] = {}
         self._seen = np.zeros(len(index.table.files), _SEEN)
         self._paths = Paths(index.options, lambda: _target_names(index))
         self.is_remote = is_url(index.options.root or index.inputs.anchor)
         """Whether files are known to be behind URLs. Those of a local list show that as they are opened."""
-        self._opened_ns = time.time_ns() if moment is None else moment.opened_ns
-        if moment is not None:
-            self._seen[moment.files] = moment.versions
-        elif len(self.targets) <= _MAX_LOOKED_AT_ON_OPEN:
+        self._opened_ns = time.time_ns() if opened_ns is None else opened_ns
+        if opened_ns is None and len(self.targets) <= _MAX_LOOKED_AT_ON_OPEN:
             self._survey(self.targets)
             for _ in overlapped(self._look_at, self.targets, at_once=self.is_remote):
                 pass
@@ -74,9 +73,18 @@ class Archives:
         """The numbers of the files that lists name."""
         return range(len(self.index.inputs.names), len(self._seen))
 
-    def moment(self) -> Moment:
+    def moment(self, rows: Rows | None = None) -> Moment:
+        """With `rows`, only of their files."""
         files = np.flatnonzero(self._seen["state"])
+        if rows is not None and len(files):
+            chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+            files = np.intersect1d(files, self.index.whole().rows["file"][chosen])
         return Moment(self._opened_ns, files, self._seen[files])
+
+    def join(self, moment: Moment) -> None:
+        """Hold files to the versions that the process which opened the store has seen."""
+        is_news = self._seen["state"][moment.files] < moment.versions["state"]
+        self._seen[moment.files[is_news]] = moment.versions[is_news]
 
     def _survey(self, numbers: Iterable[int]) -> None:
         """Have the versions of those files at hand, if they are remote and a few listings can tell them."""

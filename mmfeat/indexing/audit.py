@@ -29,7 +29,7 @@ _HEADER_FIELDS = ["inputs", "resolved", "stem", "duplicates", "command", "format
 
 
 def _in_memory(header: Header, sections: Sections) -> Table:
-    return Table(Sidecar(b"".join(sidecars.serialise(header, sections))), is_sound=True)
+    return Table(Sidecar(b"".join(sidecars.Pieces(header, sections))), is_sound=True)
 
 
 def _same_rows(table: Table, fresh: Table) -> bool:
@@ -51,7 +51,7 @@ def _check_against(table: Table, fresh: Table) -> None:
         sections.keys() == fresh_sections.keys()
         and all(getattr(table.header, name) == getattr(fresh.header, name) for name in _HEADER_FIELDS)
         and all(
-            np.array_equal(sections[name], fresh_sections[name])
+            np.array_equal(table.sidecar.array(name, np.uint8), fresh.sidecar.array(name, np.uint8))
             for name in sections.keys() - {"rows", "files", "gzip"}
         )
         and np.array_equal(table.files[_FILE_FIELDS], fresh.files[_FILE_FIELDS])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .. import formats, parallel
 from ..formats.kaldi.settling import settle_kinds
+from ..formats.listing import PACK_FROM
 from ..options import Options
 from ..storage.buffered import Buffered
 from ..storage.source import Source
@@ -81,6 +82,15 @@ def _with_kinds_settled(inputs: Inputs, scans: list[Scan], options: Options) -> 
     return scans
 
 
+def _gathered(scans: Iterable[Scan]) -> list[Scan]:
+    gathered, count = [], 0
+    for scan in scans:
+        gathered.append(scan)
+        if (count := count + scan.listing.count) > PACK_FROM:
+            scan.listing.pack()
+    return gathered
+
+
 def build(
     inputs: Inputs, options: Options, executor: Executor | None = None, *, reuse: bool = True
 ) -> tuple[Header, Sections]:
@@ -92,7 +102,7 @@ def build(
     ]
     scan = functools.partial(_scan, reuse and not is_alone)
     scans = parallel.run(scan, tasks, None if is_alone else executor, "indexing", overlap=True)
-    return merge(inputs, _with_kinds_settled(inputs, list(scans), options), options)
+    return merge(inputs, _with_kinds_settled(inputs, _gathered(scans), options), options)
 
 
 def save_scans(inputs: Inputs, options: Options, scans: Iterable[Scan]) -> Table:

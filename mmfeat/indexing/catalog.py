@@ -78,6 +78,15 @@ class Catalog:
             return False
         if len(files) != len(inputs.names) or table.header.stem not in (None, self._hints.stem):
             return False
+        # A server with neither ETags nor times cannot vouch for a sidecar.
+        is_unsure = self._is_remote and any(
+            is_url(inputs.path(n)) for n in np.flatnonzero(files["stamp"] == 0).tolist()
+        )
+        return not is_unsure and not self.has_changed(table)
+
+    def has_changed(self, table: Table) -> bool:
+        """Whether any input is no longer the version that the table was made of."""
+        files = table.input_files()
         is_list = (files["role"] == Role.LIST).tolist()
         costs = np.where(is_list, files["size"], _BYTES_PER_OPEN)
         # After a corpus has been copied, each file's stamp differs, and its digest has to be compared.
@@ -95,11 +104,11 @@ class Catalog:
             lambda n: storages.of(paths[n]).confirm(paths[n], known[n], whole=is_list[n]), range(len(files))
         ):
             if version is None:
-                return False
+                return True
             stamps_now.append(version.stamp)
         if costs[files["stamp"] != stamps_now].sum() > _RESTAMP_FROM:
             self.save_companion(table, "stamps", Header(), {"stamps": np.array(stamps_now, "<i8")})
-        return True
+        return False
 
     def _is_shared(self) -> bool:
         """Whether a sidecar can lie beside remote files. A URL with a query, such as a signed one, has no beside."""
@@ -177,13 +186,13 @@ class Catalog:
     def _as_saved(self, pieces: Pieces, path: str | None) -> Sidecar:
         """The sidecar that was just made: mapped if that can be, so that processes share its memory."""
         with contextlib.suppress(DamagedSidecar):
-            if path and (saved := self._load(path)) and saved.digest() == sidecars.digest_of(pieces):
+            if path and (saved := self._load(path)) and saved.digest() == pieces.digest:
                 return saved
         return Sidecar(b"".join(pieces), path)
 
     def save(self, header: Header, sections: Sections) -> Table:
         """Save a new table, unless another process has just saved the same one."""
-        pieces = sidecars.serialise(header._replace(options=self.table_options), sections)
+        pieces = Pieces(header._replace(options=self.table_options), sections)
         kept: list[Table] = []
 
         def keep(path: str) -> bool:
@@ -236,7 +245,7 @@ class Catalog:
         return None
 
     def save_companion(self, base: Table, tag: str, header: Header, sections: Sections) -> Sidecar:
-        pieces = sidecars.serialise(header._replace(base=base.sidecar.digest()), sections)
+        pieces = Pieces(header._replace(base=base.sidecar.digest()), sections)
 
         def keep(path: str) -> bool:
             with contextlib.suppress(DamagedSidecar):
@@ -257,5 +266,5 @@ def _same_shapes(table: Table, sections: Sections) -> bool:
     """Whether a table has these rows, read from files of the same content. Stamps may differ by host."""
     files, content = np.asarray(sections["files"]), ["size", "mtime_ns", "digest"]
     return np.array_equal(table.files[content], files[content]) and np.array_equal(
-        table.rows, sections["rows"]
+        table.rows, np.asarray(sections["rows"])
     )

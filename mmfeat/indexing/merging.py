@@ -12,14 +12,14 @@ import numpy as np
 from .. import formats
 from ..errors import DuplicateKeyError, FormatError, option
 from ..formats import lists, members
-from ..formats.listing import Listing, decode_key, encode_key, place_keys
+from ..formats.listing import ROW, Chunk, Listing, decode_key, encode_key, place_keys, placed_rows
 from ..options import Options
 from ..urls import without_credentials
 from .files import File, Role, pack_files
 from .header import Header
 from .inputs import Inputs
 from .scanning import Scan
-from .sidecar import Sections
+from .sidecar import Chunked, Section, Sections
 from .table import hash_slots
 
 
@@ -35,12 +35,19 @@ def _renamer(name: str, path: str, scan: Scan, keys: str, ending: bytes) -> Call
     return lambda key: folder + stem + (b"/" + key.removesuffix(ending) if scan.listing.count > 1 else b"")
 
 
-def _repeats(rows: np.ndarray, keys: bytes, suspects: np.ndarray) -> list[list[int]]:
+def _repeats(chunks: list[Chunk], suspects: np.ndarray) -> list[list[int]]:
     """The groups of rows that have the same key, among those that share a hash."""
     groups: dict[bytes, list[int]] = {}
-    starts, sizes = rows["key_start"][suspects].tolist(), rows["key_nbytes"][suspects].tolist()
-    for row, start, nbytes in zip(suspects.tolist(), starts, sizes, strict=True):
-        groups.setdefault(keys[start : start + nbytes], []).append(row)
+    first = 0
+    for chunk in chunks if len(suspects) else ():
+        low, high = np.searchsorted(suspects, np.array([first, first + len(chunk.rows)], suspects.dtype))
+        if low < high:
+            sizes = chunk.rows["key_nbytes"]
+            ends = np.cumsum(sizes.astype(np.int64) + 1) - 1
+            for row in suspects[low:high].tolist():
+                end = ends[row - first]
+                groups.setdefault(chunk.keys[end - sizes[row - first] : end], []).append(row)
+        first += len(chunk.rows)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -135,11 +142,13 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
             raise FormatError(skipped[number])
         damage.append((number, skipped.pop(number).removeprefix(inputs.path(number))))
     files += targets
-    rows, keys, hashes = listing.finish()
-    ranges = lists.joined_ranges(ranged, len(rows))
-    notes += [b""] * (len(rows) - len(notes) if notes else 0)
-    slots, suspects = hash_slots(hashes)
-    if groups := _repeats(rows, keys, suspects):
+    chunks, count = listing.chunks(), listing.count
+    ranges = lists.joined_ranges(ranged, count)
+    notes += [b""] * (count - len(notes) if notes else 0)
+    slots, suspects = hash_slots(np.concatenate([chunk.hashes for chunk in chunks]))
+    if groups := _repeats(chunks, suspects):
+        rows, keys, hashes = listing.finish()
+        chunks = [Chunk(rows, keys, hashes)]
         if options.duplicates == "error":
             raise _duplicate_error(inputs, files, rows, keys, groups)
         duplicates = options.duplicates
@@ -147,29 +156,36 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
         dropped = slice(1, None) if options.duplicates == "first" else slice(-1)
         keep = np.ones(len(rows), bool)
         keep[[row for group in groups for row in group[dropped]]] = False
-        rows, keys = _keep_rows(rows, keys, keep)
+        chunks = [Chunk(*_keep_rows(rows, keys, keep), hashes[keep])]
         notes = list(itertools.compress(notes, keep))
         slots, ranges = hash_slots(hashes[keep])[0], None if ranges is None else ranges[keep]
     header = Header(
         codecs=tuple(codec.spec for codec in listing.codecs),
         inputs=len(inputs.names),
-        resolved=not targets or bool(rows["codec"].all()),
+        resolved=not targets or all(chunk.rows["codec"].all() for chunk in chunks),
         stem=stem,
         duplicates=duplicates,
         damage=tuple(damage),
         skipped=tuple(skipped)[:100],
         command=command,
         formats=tuple(format_names),
-        key_bytes=_alphabet(keys) if targets else "",
+        key_bytes=_alphabet(chunks) if targets else "",
     )
-    sections = {"rows": rows, "keys": keys, "slots": slots, **pack_files(files)}
+    sections: dict[str, Section] = {
+        "rows": Chunked(ROW.itemsize * sum(len(chunk.rows) for chunk in chunks), lambda: placed_rows(chunks)),
+        "keys": Chunked(sum(len(chunk.keys) for chunk in chunks), lambda: (chunk.keys for chunk in chunks)),
+        "slots": slots,
+        **pack_files(files),
+    }
     if notes:
         sections |= {"notes": b"".join(notes), "note_starts": np.cumsum([0, *map(len, notes)], dtype="<i8")}
     return header, sections if ranges is None else sections | {"ranges": ranges}
 
 
-def _alphabet(keys: bytes) -> str:
+def _alphabet(chunks: list[Chunk]) -> str:
     """The bytes that occur in keys, in hex."""
-    seen = bytes(set(keys[:4096]))
-    others = np.unique(np.frombuffer(keys.translate(None, seen), np.uint8)).tolist()
-    return bytes(sorted({*seen, *others} - {0})).hex()
+    seen = {0, *chunks[0].keys[:4096]}
+    for chunk in chunks:
+        if others := chunk.keys.translate(None, bytes(seen)):
+            seen.update(np.unique(np.frombuffer(others, np.uint8)).tolist())
+    return bytes(sorted(seen - {0})).hex()

@@ -9,8 +9,8 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -32,8 +32,16 @@ BLOCK = 1 << 14
 _PREAMBLE = struct.Struct("<8sIII")
 _ALIGNMENT = 64
 
-Sections = Mapping[str, np.ndarray | bytes | bytearray]
-Pieces = list[bytes | memoryview]
+
+class Chunked(NamedTuple):
+    """A section that is made a part at a time, whenever it is needed, and so is never in memory as a whole."""
+
+    nbytes: int
+    parts: Callable[[], Iterable[np.ndarray | bytes]]
+
+
+Section = np.ndarray | bytes | bytearray | Chunked
+Sections = Mapping[str, Section]
 
 
 class DamagedSidecar(Exception):
@@ -48,7 +56,7 @@ def _padding(nbytes: int) -> bytes:
     return bytes(-nbytes % _ALIGNMENT)
 
 
-def _block_checksums(pieces: list[memoryview]) -> Iterator[int]:
+def _block_checksums(pieces: Iterable[memoryview]) -> Iterator[int]:
     checksum = filled = 0
     for piece in pieces:
         while len(piece):
@@ -61,24 +69,37 @@ def _block_checksums(pieces: list[memoryview]) -> Iterator[int]:
         yield checksum
 
 
-def serialise(header: Header, sections: Sections) -> Pieces:
-    """The pieces of a sidecar's bytes."""
-    body, extents, size = [], {}, 0
-    for name, content in sections.items():
-        data = memoryview(content) if isinstance(content, bytes) else bytes_of(content)
-        extents[name] = size, len(data)
-        body += [data, memoryview(_padding(len(data)))]
-        size += len(data) + len(body[-1])
-    checksums = np.fromiter(_block_checksums(body), "<u4").tobytes()
-    text = json.dumps(header._replace(sections=extents, body=size)._asdict()).encode()
-    text += b" " * len(_padding(_PREAMBLE.size + len(text)))
-    return [_PREAMBLE.pack(MAGIC, VERSION, len(text), zlib.crc32(text)), text, *body, checksums]
+def _parts_of(section: Section) -> Iterator[memoryview]:
+    for part in section.parts() if isinstance(section, Chunked) else [section]:
+        yield memoryview(part) if isinstance(part, bytes) else bytes_of(part)
 
 
-def digest_of(pieces: Pieces) -> int:
-    """What `Sidecar.digest` will give for the result of `serialise`."""
-    preamble, header, *_, checksums = pieces
-    return zlib.crc32(b"".join((preamble, header, checksums)))
+class Pieces:
+    """The bytes of a new sidecar, a piece at a time."""
+
+    def __init__(self, header: Header, sections: Sections) -> None:
+        self._sections, extents, size = sections, {}, 0
+        for name, section in sections.items():
+            nbytes = section.nbytes if isinstance(section, Chunked | np.ndarray) else len(section)
+            extents[name] = size, nbytes
+            size += nbytes + len(_padding(nbytes))
+        self._extents = extents
+        self._checksums = np.fromiter(_block_checksums(self._body()), "<u4").tobytes()
+        text = json.dumps(header._replace(sections=extents, body=size)._asdict()).encode()
+        text += b" " * len(_padding(_PREAMBLE.size + len(text)))
+        self._front = _PREAMBLE.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text
+        self.digest = zlib.crc32(self._checksums, zlib.crc32(self._front))
+        """What `Sidecar.digest` will give."""
+
+    def _body(self) -> Iterator[memoryview]:
+        for name, section in self._sections.items():
+            yield from _parts_of(section)
+            yield memoryview(_padding(self._extents[name][1]))
+
+    def __iter__(self) -> Iterator[bytes | memoryview]:
+        yield self._front
+        yield from self._body()
+        yield self._checksums
 
 
 class Sidecar:
@@ -202,7 +223,11 @@ def places(name: str, index_dir: str | None, *, to_write: bool = False) -> Itera
 
 
 def save(
-    pieces: Pieces, name: str, index_dir: str | None, data: list[str], keep: Callable[[str], bool]
+    pieces: Iterable[bytes | memoryview],
+    name: str,
+    index_dir: str | None,
+    data: list[str],
+    keep: Callable[[str], bool],
 ) -> str:
     """Write to the first place that takes it, and give that path. Raises the first place's error if none does.
 

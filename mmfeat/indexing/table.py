@@ -30,6 +30,7 @@ _RECHECK = 500e-6
 # Fewer keys than this are not worth loading numba for.
 _MANY_KEYS = 64
 _VALIDATED_AT_ONCE = 1 << 13
+_HASHED_AT_ONCE = 1 << 16
 _LARGEST = 1 << 60
 
 
@@ -65,16 +66,26 @@ def hash_slots(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if count > MAX_RECORDS:
         raise FormatError(f"there are {count} records, and one store holds {MAX_RECORDS}; open fewer files")
     shift = slot_shift(count)
-    ordered = hashes.astype(np.uint64) << np.uint64(32) | np.arange(count, dtype=np.uint64)
+    blocks = [slice(at, min(count, at + _HASHED_AT_ONCE)) for at in range(0, count, _HASHED_AT_ONCE)]
+    ordered = np.empty(count, "<u8")
+    pairs = ordered.view([("row", "<u4"), ("hash", "<u4")])
+    pairs["hash"] = hashes
+    for block in blocks:
+        pairs["row"][block] = np.arange(block.start, block.stop)
     ordered.sort()
-    rows, ordered = ordered.astype(np.uint32), (ordered >> np.uint64(32)).view(np.int64)
-    # In hash order, linear probing puts a key in its home slot or just after the key before it.
-    steps = np.arange(count)
-    places = np.maximum.accumulate((ordered >> shift) - steps) + steps
-    slots = np.zeros(max(1 << 32 - shift, places.max(initial=0) + 1) + 1, "<u4")
-    slots[places] = rows + 1
-    same = np.flatnonzero(ordered[1:] == ordered[:-1])
-    return slots, np.sort(rows[np.union1d(same, same + 1)] if len(same) else rows[:0])
+    # Pages that are never written take no memory, so there is room for the longest possible overflow.
+    slots, last, suspects = np.zeros((1 << 32 - shift) + count + 1, "<u4"), -1, [np.empty(0, "<u4")]
+    for block in blocks:
+        # In hash order, linear probing puts a key in its home slot or just after the key before it.
+        steps = np.arange(block.stop - block.start)
+        places = np.maximum((pairs["hash"][block].astype(np.int64) >> shift) - steps, last + 1)
+        places = np.maximum.accumulate(places) + steps
+        slots[places], last = pairs["row"][block] + 1, int(places[-1])
+        near = pairs[block.start : block.stop + 1]
+        same = np.flatnonzero(near["hash"][1:] == near["hash"][:-1])
+        suspects += [near["row"][same], near["row"][same + 1]]
+    shared = np.concatenate(suspects)
+    return slots[: max(1 << 32 - shift, last + 1) + 1], np.unique(shared) if len(shared) else shared
 
 
 def _codec(spec: CodecSpec) -> Codec:

@@ -165,7 +165,7 @@ class RemoteStorage:
 
     def confirm(self, path: str, version: Version, *, whole: bool = False) -> Version | None:
         current = self.look(path)
-        return current if current and current.stamp and current.same_content(version) else None
+        return current if current and current.same_content(version) else None
 
     def touched_ns(self, path: str, version: Version) -> int:
         return version.mtime_ns
