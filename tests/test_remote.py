@@ -405,6 +405,23 @@ def test_a_server_with_no_etag(web, hidden):
     assert list(web.open("utt2spk")) == ["b"]
 
 
+def test_a_gzip_object_that_fails_or_is_replaced(site):
+    arrays = {f"u{i}": reals(2000, 80, seed=i) for i in range(6)}
+    write_ark("a.ark", arrays)
+    Path("site/a.ark.gz").write_bytes(gzip.compress(Path("a.ark").read_bytes(), 1))
+    site.upload()
+    store = site.open("a.ark.gz")
+    site.relay.faults = itertools.repeat(503)
+    with pytest.raises(mmfeat.FileError, match="503"):
+        store["u3"]
+    site.relay.faults = iter(())
+    assert same(store["u3"], arrays["u3"])
+    Path("site/a.ark.gz").write_bytes(gzip.compress(Path("a.ark").read_bytes(), 0))
+    site.upload()
+    with pytest.raises(mmfeat.StaleIndexError):
+        store["u5"]
+
+
 def test_a_missing_key_or_bucket(s3):
     with pytest.raises(mmfeat.MissingFileError, match="key does not exist"):
         s3.open("a.ark")
@@ -594,4 +611,6 @@ def test_the_jobs_on_a_dask_cluster(s3):
         mmfeat.convert(store, "out.ark", scp="out.scp", split=3, executor=executor)
     assert np.allclose(stats.mean, np.concatenate(list(arrays.values())).mean(0, np.float64))
     assert holds(mmfeat.open("out.scp"), arrays)
-    assert len(requests) <= 4 * 3  # Each of four shards checks the scp, and reads from up to two archives.
+    # Each of the four shards checks the scp. None lists the bucket or fetches a sidecar.
+    others = [request.path.rpartition("/")[2] for request in requests if not request.path.endswith(".ark")]
+    assert others == ["a.scp"] * 4
