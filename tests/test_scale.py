@@ -83,6 +83,15 @@ def test_packing_rows_changes_no_byte_of_the_sidecar(packing, source, overlap):
     assert sidecar("packed") == plain
 
 
+def test_convert_reads_on_after_dropping_its_tables_pages(monkeypatch):
+    monkeypatch.setattr("mmfeat.jobs.converting._DROP_PAGES_EVERY", 5000)
+    write_ark("a.ark", {f"u{i}": np.full(2, i, "f4") for i in range(20_000)})
+    store = mmfeat.open("a.ark")
+    assert store.index.table.sidecar.is_mapped
+    mmfeat.convert(store, "b.ark")
+    assert Path("b.ark").read_bytes() == Path("a.ark").read_bytes()
+
+
 def test_a_first_open_never_holds_its_whole_table(monkeypatch):
     monkeypatch.setattr("mmfeat.formats.listing.PACK_FROM", 60_000)
     count = 1_000_000

@@ -179,6 +179,10 @@ class Sidecar:
             self._check(range(self.blocks))
             self._unchecked = False
 
+    def drop_pages(self) -> None:
+        if self._file is not None:
+            self._file.drop_pages()
+
     def check_unchanged(self) -> None:
         if self._file is not None and not self._file.is_intact():
             raise DamagedSidecar("was overwritten while open")

@@ -23,6 +23,9 @@ from ..write.writer import Writer
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+# Dask and Slurm count mapped pages against a job's memory, and a pass never returns to a table's rows.
+_DROP_PAGES_EVERY = 1 << 20
+
 
 def _copy_to_archive(store: Store, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
     for item in archive_records(store, compress, writer.text, dtype):
@@ -59,8 +62,12 @@ def _write_part(
     try:
         copy = _copy_to_archive if writer.format == "ark" and not writer.is_folder else _copy_arrays
         with Progress(os.path.basename(to.path), len(store), " records") as progress:
+            drop_at = _DROP_PAGES_EVERY
             for done in copy(store, writer, compress, dtype):
                 progress.reach(done)
+                if done >= drop_at:
+                    store.index.table.sidecar.drop_pages()
+                    drop_at = done + _DROP_PAGES_EVERY
         if not give_keys:
             writer.forget_keys_on_close()
         writer.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 from collections.abc import Iterable
 
@@ -28,6 +29,11 @@ class WholeFile:
         if mapped is None:
             with open(fd, "rb", buffering=0, closefd=False) as stream:
                 self.buffer = stream.readall()
+
+    def drop_pages(self) -> None:
+        """Leave the mapped pages to the page cache. They come back when they are touched."""
+        if self.is_mapped:
+            self.buffer.madvise(mmap.MADV_DONTNEED)
 
     def is_intact(self) -> bool:
         """`cp` overwrites a file under its map, and on NFS another host can take it away."""
