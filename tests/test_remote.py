@@ -21,6 +21,7 @@ from builders import reals, same, write_ark
 
 import mmfeat
 from mmfeat.cli import main
+from mmfeat.storage.gzip import forget_blocks
 
 s3fs = pytest.importorskip("s3fs")
 
@@ -411,6 +412,7 @@ def test_a_gzip_object_that_fails_or_is_replaced(site):
     Path("site/a.ark.gz").write_bytes(gzip.compress(Path("a.ark").read_bytes(), 1))
     site.upload()
     store = site.open("a.ark.gz")
+    forget_blocks()  # What the scan inflated would be served with no request.
     site.relay.faults = itertools.repeat(503)
     with pytest.raises(mmfeat.FileError, match="503"):
         store["u3"]
