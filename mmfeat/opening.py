@@ -17,7 +17,7 @@ from .locator import Locator
 from .options import Options, Path, make_options
 from .record import Readable
 from .store import Store
-from .transforms.segments import Segments
+from .transforms.segments import Segment, Segments
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -53,6 +53,14 @@ def _try(record: Readable) -> None:
 
 def segmented(recordings: Store, segments: Store | str) -> Store:
     lines = segments if isinstance(segments, Store) else recordings.open_table(segments, "tokens")
+    if recordings.index.inputs.has_permissive_list():
+        kept = np.fromiter(lines.read_each(lambda line: Segment.of(line).recording in recordings), bool)
+        if not kept.all():
+            warn(
+                f"{lines.name}: {np.count_nonzero(~kept):,} of {len(lines):,} segments were skipped, as their "
+                f"recordings cannot be read; the first is {lines.key_at(int(kept.argmin()))!r}"
+            )
+            lines = lines.subset(kept)
     return lines.map(Segments(recordings))
 
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import mmfeat
 from mmfeat.cli import main
+from mmfeat.kaldiio import ReadHelper
 
 SAMPLES = np.random.default_rng(0).integers(-9999, 9999, (16000, 2)).astype("i2")
 TABLES = {
@@ -62,6 +63,24 @@ def test_segments_are_audio(utterances):
 
 def test_segments_in_a_stream(folder):
     assert_array_equal(dict(mmfeat.stream("data/wav.scp", segments="data/segments"))["b"], SAMPLES[4000:, 1])
+
+
+@pytest.mark.parametrize(
+    ("read", "specifier"),
+    [
+        (mmfeat.open, "scp,p:data/wav.scp"),
+        (mmfeat.index, "scp,p:data/wav.scp"),
+        (mmfeat.stream, "scp,p:data/wav.scp"),
+        (mmfeat.stream, "scp,p:cat data/wav.scp |"),
+        (ReadHelper, "scp,p:data/wav.scp"),
+        (ReadHelper, "scp,p:cat data/wav.scp |"),
+    ],
+)
+def test_a_permissive_list_skips_the_segments_of_a_lost_recording(folder, read, specifier):
+    Path("stereo.wav").unlink()
+    with pytest.warns(mmfeat.MmfeatWarning) as warnings:
+        assert list(dict(read(specifier, segments="data/segments"))) == ["a", "c"]
+    assert any("1 of 3 segments" in str(warning.message) for warning in warnings)
 
 
 def test_segments_of_a_commands_output(folder):

@@ -79,10 +79,10 @@ def _scp_text(fname: Any, separator: str | None) -> bytes:
 class _Table:
     """An scp or segments. One that is not a plain file is read from a temporary copy, and pickles as its text."""
 
-    def __init__(self, source: Store | bytes, options: Any) -> None:
-        self._arguments = source, options
+    def __init__(self, source: Store | bytes, options: Any, specifier: str = "") -> None:
+        self._arguments = source, options, specifier
         if isinstance(source, bytes):
-            content, specifier = source, "" if options.kind == "tokens" else "scp:"
+            content = source
             source = open_temporary("given", lambda path: Path(path).write_bytes(content), options, specifier)
         self.store = source
 
@@ -90,13 +90,16 @@ class _Table:
         return _Table, self._arguments
 
 
-def _open_table(fname: Any, separator: str | None, in_order: bool = False, **given: Any) -> _Table:
+def _open_table(
+    fname: Any, separator: str | None, in_order: bool = False, permissive: bool = False, **given: Any
+) -> _Table:
     options = make_options(**given)
     options = for_one_pass(options) if in_order else options
+    specifier = "scp,p:" if permissive else "scp:"
     if separator is not None or is_stream(fname):
-        return _Table(_scp_text(fname, separator), options)
+        return _Table(_scp_text(fname, separator), options, specifier)
     path = os.fspath(fname)
-    store = open_with(path if path.endswith(".scp") else f"scp:{path}", options)
+    store = open_with(path if path.endswith(".scp") and not permissive else specifier + path, options)
     return _Table(store, options)
 
 
@@ -191,7 +194,9 @@ class ReadHelper:
             raise UsageError(f"{wspecifier!r}: read either an ark or an scp, and segments only from an scp")
         self.closed = False
         if segments is not None:
-            self._items = load_scp_sequential(parsed["scp"], segments=segments, **options)
+            self._items = load_scp_sequential(
+                parsed["scp"], segments=segments, permissive=parsed["p"], **options
+            )
         else:
             self._items = values_of(wspecifier, make_options(**options), _value)
 
