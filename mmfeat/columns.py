@@ -25,9 +25,8 @@ def are_containers(source: Path | Iterable[Path], options: dict[str, Any]) -> bo
     texts = as_texts(source)
     if not isinstance(source, str | bytes | os.PathLike):  # Nothing else can be joined from a list of paths.
         return True
-    if texts[0] == without_query(texts[0]) and present(
-        texts[0], DATA, make_options(**options).storage(texts[0])
-    ):
+    first = texts[0]
+    if first == without_query(first) and present(first, DATA, make_options(**options).storage(first)):
         return False
     if options.get("format"):
         return options["format"] in formats.CONTAINERS
@@ -42,12 +41,10 @@ def are_containers(source: Path | Iterable[Path], options: dict[str, Any]) -> bo
 def open_columns(source: Path | Iterable[Path], raw: Any, options: dict[str, Any]) -> dict[str, Store]:
     """Columns of arrays come first, since a join takes its lengths from its first store."""
     with as_store(source, **options | {"column": NAMES, "duplicates": "first", "keys": "record"}) as names:
-        columns = [
-            column for column in columns_of(list(map(encode_key, names))) if column not in ("", *_ABSENT)
-        ]
-        place = names.index.inputs.anchor
+        found, anchor = columns_of(list(map(encode_key, names))), names.name
+    columns = [column for column in found if column not in ("", *_ABSENT)]
     if not columns:
-        raise UsageError(f"{place}: no member is named like KEY.COLUMN")
+        raise UsageError(f"{anchor}: no member is named like KEY.COLUMN")
     raws = raw if isinstance(raw, Mapping) else dict.fromkeys(columns, raw)
     if unknown := raws.keys() - set(columns):
         raise UsageError(f"raw= names {min(unknown)!r}, and the columns are {', '.join(columns)}")
@@ -55,9 +52,8 @@ def open_columns(source: Path | Iterable[Path], raw: Any, options: dict[str, Any
     for column in columns:
         store = as_store(source, **options | {"column": column, "raw": raws.get(column)})
         # The column npy would also take a.pitch.npy, as the key a.pitch.
-        if longer := tuple(
-            "." + other[: -len(column) - 1] for other in columns if other.endswith("." + column)
-        ):
+        longer = tuple("." + other[: -len(column) - 1] for other in columns if other.endswith("." + column))
+        if longer:
             store = store.subset([key for key in store if not key.endswith(longer)])
         stores[column] = store
     return dict(

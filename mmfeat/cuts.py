@@ -46,11 +46,8 @@ class Chunks(Transformed):
         buffer, base = source.window(low, beyond)
         try:
             # A stream that is not decoded to its end must show by its neighbour that it has the stated size.
-            if (
-                stop % step
-                and stop < self.length
-                and not lilcom.MAGIC.startswith(buffer[high - base : beyond - base])
-            ):
+            ends_early = stop % step and stop < self.length
+            if ends_early and not lilcom.MAGIC.startswith(buffer[high - base : beyond - base]):
                 raise Damage("has a lilcom stream that does not end where its manifest says")
             data = np.frombuffer(buffer, np.uint8, high - low, low - base)
             shape = (self.length - first * step, *self.shape[1:])
@@ -120,13 +117,7 @@ class Cuts:
         return _window(record, key, Range(*table.ranges[row].tolist()))
 
     def _record(
-        self,
-        table: Table,
-        entry: Entry,
-        key: str,
-        source: Source,
-        held: Source,
-        stored_key: bytes | None = None,
+        self, table: Table, entry: Entry, key: str, source: Source, held: Source, name: bytes | None = None
     ) -> Record:
         if entry.codec:
             layout = Layout(table.codecs[entry.codec - 1], entry.nbytes, entry.rows, entry.cols)
@@ -134,7 +125,7 @@ class Cuts:
         else:
             if (judge := self._judges.get(entry.file)) is None or judge.source is not source:
                 judge = self._judges[entry.file] = Judge(source, self._index.options)
-            found = judge.follow(held, stored_key, entry.offset)
+            found = judge.follow(held, name, entry.offset)
         offset, layout, header_crc, key_distance = found
         return Record(key, held, offset, *layout, header_crc, key_distance, b"", self._index.discard)
 

@@ -73,6 +73,8 @@ class MmfeatReader(backends.FeaturesReader):
 
 
 class _KaldiReader(MmfeatReader):
+    """Takes the place of Lhotse's reader of the storage type ``kaldiio``."""
+
     name = "kaldiio"
     dtype = np.float32  # As Lhotse's own reader gives, even of doubles.
 

@@ -36,10 +36,8 @@ def _judge_of(path: str, renamed: bool) -> Judge:
 def _locate(judge: Judge, key: str | None, offset: int, bounds: list[int] | None, location: str) -> Readable:
     name = encode_key(key) if key else b""
     source = around(judge.source, name, offset)
-    offset, (codec, nbytes, rows, cols), header_crc, key_distance = judge.follow(source, name or None, offset)
-    record = Record(
-        key or location, source, offset, codec, nbytes, rows, cols, header_crc, key_distance, b"", None
-    )
+    offset, layout, header_crc, key_distance = judge.follow(source, name or None, offset)
+    record = Record(key or location, source, offset, *layout, header_crc, key_distance, b"", None)
     return record if bounds is None else with_range(record, bounds)
 
 

@@ -84,9 +84,9 @@ def open_with(source: Path | Iterable[Path], options: Options, executor: Executo
     for _ in store.read_each(_try, skipped.note):
         pass
     skipped.report()
-    return (
-        store.with_rows(np.delete(store.selection.array(), list(skipped.errors))) if skipped.errors else store
-    )
+    if not skipped.errors:
+        return store
+    return store.with_rows(np.delete(store.selection.array(), list(skipped.errors)))
 
 
 def as_store(source: Store | Path | Iterable[Path] | Mapping[str, Any], **options: Any) -> Store:

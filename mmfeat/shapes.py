@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,7 +16,6 @@ from .indexing.archives import Moment
 from .indexing.table import Table
 from .locator import Locator, Recipe
 from .passes import read_in_order
-from .record import Readable
 from .runs import read_run
 from .selection import CHUNK, Selection
 from .transforms.ranges import extent
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _RESOLVE_ALL_FROM = 0.5
 _ROWS_PER_TASK, _MAX_TASKS = 1 << 16, 256
 _RESOLVED_FIELDS = ["offset", "nbytes", "rows", "cols", "header_crc", "key_distance"]
+_stored_fields = operator.attrgetter(*(f"stored.{name}" for name in ["codec", *_RESOLVED_FIELDS]))
 
 
 class Shapes(NamedTuple):
@@ -50,9 +51,8 @@ class Shapes(NamedTuple):
         return cols if self.ranges is None else extent(self.ranges[:, 2], self.ranges[:, 3], cols)[1]
 
     def take(self, rows: np.ndarray) -> Shapes:
-        return Shapes(
-            self.entries.take(rows), self.codecs, None if self.ranges is None else self.ranges[rows]
-        )
+        ranges = None if self.ranges is None else self.ranges[rows]
+        return Shapes(self.entries.take(rows), self.codecs, ranges)
 
 
 def stated_lengths(table: Table, selection: Selection) -> np.ndarray | None:
@@ -64,29 +64,14 @@ def stated_lengths(table: Table, selection: Selection) -> np.ndarray | None:
     return stated.lengths() if (table.ranges[rows, 3] == EXACT).all() else None
 
 
-def _in_file_order(table: Table, rows: np.ndarray) -> np.ndarray:
-    return np.lexsort((table.rows["offset"][rows], table.rows["file"][rows]))
-
-
 def _read_headers(locator: Locator, rows: np.ndarray) -> Shapes:
     table = locator.index.whole()
     numbers: dict[Codec, int] = {}
-    entries, order = table.rows.take(rows), _in_file_order(table, rows)
+    entries = table.rows.take(rows)
+    order = np.lexsort((entries["offset"], entries["file"]))
 
     def number(codec: Codec) -> int:
         return numbers.setdefault(codec, len(numbers) + 1)
-
-    def fields(readable: Readable) -> tuple[object, ...]:
-        record = readable.stored
-        return (
-            record.codec,
-            record.offset,
-            record.nbytes,
-            record.rows,
-            record.cols,
-            record.header_crc,
-            record.key_distance,
-        )
 
     for at in range(0, len(order), CHUNK):
         chunk = order[at : at + CHUNK]
@@ -95,7 +80,7 @@ def _read_headers(locator: Locator, rows: np.ndarray) -> Shapes:
             resolved["codec"] = number(run.first.codec)
         else:
             resolved = entries[chunk]
-            codecs, *columns = zip(*read_in_order(locator, rows[chunk], fields), strict=True)
+            codecs, *columns = zip(*read_in_order(locator, rows[chunk], _stored_fields), strict=True)
             resolved["codec"] = list(map(number, codecs))
             for name, column in zip(_RESOLVED_FIELDS, columns, strict=True):
                 resolved[name] = column
@@ -132,12 +117,11 @@ def read_all_headers(locator: Locator, executor: Executor | None = None) -> Shap
         _Task(locator if executor is None else locator.recipe(rows), rows)
         for rows in np.array_split(order, parts)
     ]
-    for (_, rows), (found, moment) in zip(
-        tasks, parallel.run(_read_headers_at, tasks, executor, "reading shapes"), strict=True
-    ):
+    results = parallel.run(_read_headers_at, tasks, executor, "reading shapes")
+    for task, (found, moment) in zip(tasks, results, strict=True):
         renumbered = [0, *(numbers.setdefault(codec, len(numbers) + 1) for codec in found.codecs)]
         found.entries["codec"] = np.array(renumbered)[found.entries["codec"]]
-        entries[rows] = found.entries
+        entries[task.rows] = found.entries
         if moment is not None:
             archives.adopt(moment)
     return Shapes(entries, list(numbers), table.ranges)
@@ -151,9 +135,8 @@ def shapes_of_all(locator: Locator, executor: Executor | None = None) -> Shapes:
     if not (table := index.whole()).header.resolved:
         shapes = read_all_headers(locator, executor)
         # A command's output may differ from one run to the next, and salvaged audio must not pass for whole.
-        if locator.runs_commands or (
-            index.options.salvage and any(codec.is_audio for codec in shapes.codecs)
-        ):
+        may_be_cut = index.options.salvage and any(codec.is_audio for codec in shapes.codecs)
+        if locator.runs_commands or may_be_cut:
             return shapes
         table = index.save_shapes(*index.with_shapes(shapes.entries, shapes.codecs, archives.files_as_read()))
     return Shapes(table.rows, table.codecs, table.ranges)

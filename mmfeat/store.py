@@ -296,11 +296,8 @@ class Store(Mapping[str, Value]):
 
     def only_record(self) -> Readable | None:
         """The record of a file that holds one and no key, such as ``final.mat``."""
-        return (
-            self.record(self.key_at(0))
-            if len(self) == 1 and self.index.table.header.stem is not None
-            else None
-        )
+        is_keyless = len(self) == 1 and self.index.table.header.stem is not None
+        return self.record(self.key_at(0)) if is_keyless else None
 
     def _before(self, step: int) -> Store:
         return Store(self.locator, self._subset, self.transforms[:step])
@@ -320,11 +317,9 @@ class Store(Mapping[str, Value]):
 
     def shapes(self) -> Shapes:
         """The stored shapes, before any transform."""
-        return (
-            shapes_of_all(self.locator)
-            if self._subset is None
-            else shapes_of(self.locator, self._subset.array())
-        )
+        if self._subset is None:
+            return shapes_of_all(self.locator)
+        return shapes_of(self.locator, self._subset.array())
 
     def _find(self, key: Any) -> tuple[Table, int, Entry, bytes] | None:
         try:
@@ -399,9 +394,8 @@ class Store(Mapping[str, Value]):
             message += "; keys are strings, and key_at(i) gives the one at a position"
         elif always_suggest or len(self.index.table) <= _MAX_SORTED_FOR_HINT:
             table, order = self.index.whole(), self.index.order()
-            at = bisect.bisect_left(
-                order, key.encode("utf-8", "replace"), key=lambda row: table.key(int(row))
-            )
+            name = key.encode("utf-8", "replace")
+            at = bisect.bisect_left(order, name, key=lambda row: table.key(int(row)))
             rows = order[max(0, at - 2) : at + 2].astype(np.int64)
             if nearest := table.names(rows[self.selection.holds(rows)]):
                 message += f"; the nearest are {', '.join(map(repr, nearest))}"

@@ -34,12 +34,8 @@ def exactly(value: object, dtype: DTypeLike) -> np.ndarray:
     if not kept:
         name = cast.dtype.name
         in_python = f"pass it through .astype({name!r})"
-        remedy = either(
-            in_python,
-            f"pass --dtype {name}"
-            if cast.dtype.kind == array.dtype.kind == "f"
-            else f"in Python {in_python}",
-        )
+        are_reals = cast.dtype.kind == array.dtype.kind == "f"
+        remedy = either(in_python, f"pass --dtype {name}" if are_reals else f"in Python {in_python}")
         raise UsageError(
             f"is {array.dtype} with values that {name} cannot hold exactly; if the loss is intended, {remedy}"
         )

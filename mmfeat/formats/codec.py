@@ -192,13 +192,8 @@ class ColumnMajor(Dense, family="fortran"):
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
         size = self.dtype.itemsize
-        return (
-            self.head,
-            self.head + start * size,
-            (stop - start) * size,
-            rows * size,
-            cols * self.item_nbytes // size,
-        )
+        first, count = self.head + start * size, cols * self.item_nbytes // size
+        return self.head, first, (stop - start) * size, rows * size, count
 
     def decode(
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int

@@ -197,11 +197,8 @@ class Listing:
         rows = list(placed_rows(chunks))
         # As bytes: NumPy would copy structured arrays field by field.
         table = np.concatenate([each.view(np.uint8) for each in rows]).view(ROW) if rows[1:] else rows[0]
-        return (
-            table,
-            b"".join(chunk.keys for chunk in chunks),
-            np.concatenate([chunk.hashes for chunk in chunks]),
-        )
+        keys = b"".join(chunk.keys for chunk in chunks)
+        return table, keys, np.concatenate([chunk.hashes for chunk in chunks])
 
 
 def placed_rows(chunks: list[Chunk]) -> Iterator[np.ndarray]:

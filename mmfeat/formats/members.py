@@ -168,9 +168,8 @@ def add_member(
 ) -> None:
     """Add a record that lies as it is at `offset`. Every read of it will check the header that names it."""
     distance = name_distance(key, offset - name_at)
-    listing.add(
-        key, offset, layout, crc32(source.peek(offset - distance, distance + layout.codec.head)), distance
-    )
+    header_crc = crc32(source.peek(offset - distance, distance + layout.codec.head))
+    listing.add(key, offset, layout, header_crc, distance)
 
 
 def _endings(name: bytes) -> list[bytes]:
@@ -205,7 +204,7 @@ def _listed(columns: Iterable[str]) -> str:
     return ", ".join(names[:_COLUMNS_SHOWN] + ["..."] * (len(names) > _COLUMNS_SHOWN))
 
 
-def settle_column(place: str, listings: Sequence[Listing], column: str | None) -> bytes:
+def settle_column(anchor: str, listings: Sequence[Listing], column: str | None) -> bytes:
     """What is still to be taken off the keys of these containers. Raises unless they have the wanted column."""
     if not any(listing.count for listing in listings):
         refusal = next((listing.refusal for listing in listings if listing.refusal), None)
@@ -213,14 +212,14 @@ def settle_column(place: str, listings: Sequence[Listing], column: str | None) -
             raise FormatError(refusal)
         if others := columns_of([name for listing in listings for name in listing.passed_over or ()]):
             lack = f"no member has the column {column!r}" if column else "no member is an array"
-            raise UsageError(f"{place}: {lack}; {option('column')} can be {_listed(others)}")
+            raise UsageError(f"{anchor}: {lack}; {option('column')} can be {_listed(others)}")
         return b""
     if column:
         return b""
     first, *others = columns = columns_of([name for listing in listings for name in listing.keys()])  # noqa: SIM118
     if others:
         raise UsageError(
-            f"{place}: the members have several columns of arrays, {_listed(columns)}; "
+            f"{anchor}: the members have several columns of arrays, {_listed(columns)}; "
             f"choose one, as with {option('column', first or others[0])}"
         )
     return b"." + encode_key(first) if first else b""

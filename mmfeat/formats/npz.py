@@ -46,9 +46,9 @@ def write_directory(source: Source, file: IO[bytes]) -> None:
         sizes = struct.pack(
             "<HHQQQ", _ZIP64_TAG, 24, member.file_size, member.compress_size, member.header_offset
         )
-        how = _ZIP64_VERSION, member.flag_bits, member.compress_type, 0, _FIRST_DAY
+        storage = _ZIP64_VERSION, member.flag_bits, member.compress_type, 0, _FIRST_DAY
         fields = member.CRC, _IN_ZIP64, _IN_ZIP64, len(name), len(sizes), 0, 0, 0, 0o600 << 16, _IN_ZIP64
-        entries.append(_CENTRAL.pack(b"PK\1\2", _ON_UNIX | _ZIP64_VERSION, *how, *fields) + name + sizes)
+        entries.append(_CENTRAL.pack(b"PK\1\2", _ON_UNIX | _ZIP64_VERSION, *storage, *fields) + name + sizes)
     count, nbytes = len(entries), sum(map(len, entries))
     if entries:
         versions = _ZIP64_VERSION, _ZIP64_VERSION

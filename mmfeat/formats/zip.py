@@ -88,9 +88,8 @@ class Deflated(Codec, family="deflated"):
 
     def is_possible(self) -> bool:
         is_nested = isinstance(self.content, Deflated) or self.content.head < 0
-        return (
-            super().is_possible() and self.head >= LOCAL.size and not is_nested and self.content.is_possible()
-        )
+        has_header = super().is_possible() and self.head >= LOCAL.size
+        return has_header and not is_nested and self.content.is_possible()
 
 
 def _encoding(flags: int) -> str:
@@ -168,8 +167,8 @@ def _add(listing: Listing, source: Source, key: bytes, member: ZipInfo, start: i
         stop += 8 if source.peek(stop, 4) == b"PK\x07\x08" else 4
     named = LOCAL.size + len(spelling(member))
     head = min(named + -named % _HEAD_STEP, stop - offset)
-    record = Layout(Deflated.around(layout.codec, head), stop - offset, layout.rows, layout.cols)
-    return listing.add_from(source, decode_key(key), offset, record)
+    deflated = Layout(Deflated.around(layout.codec, head), stop - offset, layout.rows, layout.cols)
+    return listing.add_from(source, decode_key(key), offset, deflated)
 
 
 def scan(formats: Formats, source: Source, hints: Hints, listing: Listing) -> None:

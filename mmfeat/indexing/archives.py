@@ -207,9 +207,8 @@ class Archives:
 
     def adopt(self, moment: Moment) -> None:
         """Take on the versions that another process read, which must be the ones seen here."""
-        for number, (state, inflated_size, *version) in zip(
-            moment.files.tolist(), moment.versions.tolist(), strict=True
-        ):
+        versions = zip(moment.files.tolist(), moment.versions.tolist(), strict=True)
+        for number, (state, inflated_size, *version) in versions:
             if state == _READ:
                 file = self.index.file(number)
                 self._note(number, file, self._path(number, file), Version(*version), inflated_size)

@@ -13,12 +13,13 @@ from ..storage import whole
 from . import sidecar as sidecars
 from .build import build
 from .catalog import Catalog
+from .files import same_content
 from .header import Header
 from .index import Index
 from .inputs import Inputs
 from .ordering import key_order
 from .sidecar import DamagedSidecar, Sections, Sidecar
-from .table import Table
+from .table import Entry, Table
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -36,12 +37,8 @@ def _same_rows(table: Table, fresh: Table) -> bool:
     """Codecs are compared by what they are, since a writer may have numbered them otherwise."""
     numbers = {codec: number for number, codec in enumerate(fresh.codecs, 1)}
     renumbered = np.array([0, *(numbers.get(codec, -1) for codec in table.codecs)])
-    return all(
-        np.array_equal(
-            renumbered[table.rows[name]] if name == "codec" else table.rows[name], fresh.rows[name]
-        )
-        for name in table.rows.dtype.names or ()
-    )
+    columns = {name: table.rows[name] for name in Entry._fields} | {"codec": renumbered[table.rows["codec"]]}
+    return all(np.array_equal(column, fresh.rows[name]) for name, column in columns.items())
 
 
 def _check_against(table: Table, fresh: Table) -> None:
@@ -100,9 +97,9 @@ def audit_companions(
         if tag == "shapes":
             (saved := Table(sidecar)).check_all()
             if (found := read_shapes()) is not None:
-                fresh, content = _in_memory(*found), ["size", "mtime_ns", "digest"]
+                fresh = _in_memory(*found)
                 # Shapes of another version of an archive are merely out of date.
-                if np.array_equal(saved.files[content], fresh.files[content]):
+                if same_content(saved.files, fresh.files):
                     _check_against(saved, fresh)
 
     for tag in "order", "shapes":

@@ -22,7 +22,7 @@ from ..storage.storages import Storages
 from ..storage.version import Version
 from ..urls import is_url, without_query
 from . import sidecar as sidecars
-from .files import VERSION_FIELDS, Role
+from .files import VERSION_FIELDS, Role, same_content
 from .header import Header
 from .inputs import Inputs
 from .scanning import hints_for
@@ -54,10 +54,8 @@ class Catalog:
         self.table_options = json.dumps([*shaping, declared])
         variant = f"{self.table_options} {options.duplicates} {options.salvage}"
         self._is_remote = is_url(inputs.sidecar)
-        self._names = (
-            inputs.sidecar,
-            sidecars.companion_name(inputs.sidecar, f"{zlib.crc32(variant.encode()):08x}"),
-        )
+        tag = f"{zlib.crc32(variant.encode()):08x}"
+        self._names = inputs.sidecar, sidecars.companion_name(inputs.sidecar, tag)
 
     def _load(self, path: str) -> Sidecar | None:
         return sidecars.load(path, may_map=self.options.io != "pread")
@@ -90,9 +88,8 @@ class Catalog:
         is_list = (files["role"] == Role.LIST).tolist()
         costs = np.where(is_list, files["size"], _BYTES_PER_OPEN)
         # After a corpus has been copied, each file's stamp differs, and its digest has to be compared.
-        restamped = (
-            self.companion(table, "stamps") if costs.sum() > _RESTAMP_FROM and not self._is_remote else None
-        )
+        may_be_restamped = costs.sum() > _RESTAMP_FROM and not self._is_remote
+        restamped = self.companion(table, "stamps") if may_be_restamped else None
         if restamped and len(stamps := restamped.array("stamps", "<i8")) == len(files):
             files = files.copy()
             files["stamp"] = stamps
@@ -146,9 +143,8 @@ class Catalog:
                 return
 
     def _paths(self) -> Iterator[str]:
-        for paths in zip(
-            *(sidecars.places(name, self.options.index_dir) for name in self._names), strict=True
-        ):
+        places = [sidecars.places(name, self.options.index_dir) for name in self._names]
+        for paths in zip(*places, strict=True):
             yield from paths
         if self._is_shared():
             yield from self._names
@@ -157,16 +153,13 @@ class Catalog:
         finding = Finding("missing")
         for path in self._paths():
             try:
-                if (sidecar := self._download(path) if is_url(path) else self._load(path)) is not None:
-                    table = Table(sidecar)
-                    if sidecar.header.inputs == len(self.inputs.names) and self._suits_options(
-                        sidecar.header
-                    ):
-                        if self._is_current(table):
-                            return Finding(
-                                "fresh", Table(self._keep_copy(sidecar, path)) if is_url(path) else table
-                            )
-                    finding = Finding("stale")
+                if (sidecar := self._download(path) if is_url(path) else self._load(path)) is None:
+                    continue
+                table, header = Table(sidecar), sidecar.header
+                is_suitable = header.inputs == len(self.inputs.names) and self._suits_options(header)
+                if is_suitable and self._is_current(table):
+                    return Finding("fresh", Table(self._keep_copy(sidecar, path)) if is_url(path) else table)
+                finding = Finding("stale")
             except sidecars.OtherVersion:
                 finding = Finding("stale")
             except DamagedSidecar as damage:
@@ -233,9 +226,8 @@ class Catalog:
         """The base's companion of that kind: ``shapes``, ``order`` or ``stamps``."""
         for path in self.companion_paths(base, tag):
             with contextlib.suppress(DamagedSidecar):
-                if (sidecar := self._companion_at(path, base, tag)) and (
-                    tag == "shapes" or tag in sidecar.header.sections
-                ):
+                sidecar = self._companion_at(path, base, tag)
+                if sidecar and (tag == "shapes" or tag in sidecar.header.sections):
                     return sidecar
         if tag == "shapes" and self._is_shared():
             with contextlib.suppress(DamagedSidecar):
@@ -251,20 +243,15 @@ class Catalog:
             with contextlib.suppress(DamagedSidecar):
                 if tag == "shapes" and (theirs := self._companion_at(path, base, tag)):
                     theirs.check_all()
-                    return _same_shapes(Table(theirs), sections)
+                    table, files, rows = (
+                        Table(theirs),
+                        np.asarray(sections["files"]),
+                        np.asarray(sections["rows"]),
+                    )
+                    return same_content(table.files, files) and np.array_equal(table.rows, rows)
             return False
 
-        path = None
+        path, name = None, self._companion_name(base, tag)
         with contextlib.suppress(OSError, Error):  # The base has warned, if there is no place for sidecars.
-            path = sidecars.save(
-                pieces, self._companion_name(base, tag), self.options.index_dir, self._data(), keep
-            )
+            path = sidecars.save(pieces, name, self.options.index_dir, self._data(), keep)
         return self._as_saved(pieces, path)
-
-
-def _same_shapes(table: Table, sections: Sections) -> bool:
-    """Whether a table has these rows, read from files of the same content. Stamps may differ by host."""
-    files, content = np.asarray(sections["files"]), ["size", "mtime_ns", "digest"]
-    return np.array_equal(table.files[content], files[content]) and np.array_equal(
-        table.rows, np.asarray(sections["rows"])
-    )

@@ -43,6 +43,12 @@ class File(NamedTuple):
     gzip: Checkpoints | None = None
 
 
+def same_content(files: np.ndarray, others: np.ndarray) -> bool:
+    """Whether two `files` sections are of the same bytes. Stamps do not count, since they differ by host."""
+    content = ["size", "mtime_ns", "digest"]
+    return np.array_equal(files[content], others[content])
+
+
 def pack_files(files: list[File]) -> Sections:
     rows, names, checkpoints = [], bytearray(), bytearray()
     for file in files:

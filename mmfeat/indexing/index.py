@@ -35,9 +35,8 @@ _SAVE_ORDER_FROM = 8000
 def _identity(table: Table) -> int:
     """A digest of the inputs' content. Tables of one identity number their rows and files alike."""
     files = table.input_files()
-    return zlib.crc32(
-        np.stack([files[name] for name in ("size", "mtime_ns", "digest", "name_nbytes")]).tobytes()
-    )
+    fields = np.stack([files[name] for name in ("size", "mtime_ns", "digest", "name_nbytes")])
+    return zlib.crc32(fields.tobytes())
 
 
 def forbidden_command(subject: str) -> CommandError:
@@ -64,16 +63,12 @@ class Index:
         self.identity = _identity(self.base)
         self._order: np.ndarray | None = None
         self._lookups = 0
-        if not (base.header.resolved or options.thorough) and (
-            shapes := self.catalog.companion(self.base, "shapes")
-        ):
+        wants_shapes = not (base.header.resolved or options.thorough)
+        if wants_shapes and (shapes := self.catalog.companion(base, "shapes")):
             with contextlib.suppress(DamagedSidecar):
                 table = Table(shapes)
-                if (len(table), len(table.files), _identity(table)) == (
-                    len(self.base),
-                    len(self.base.files),
-                    self.identity,
-                ):
+                has_same_sizes = len(table) == len(base) and len(table.files) == len(base.files)
+                if has_same_sizes and _identity(table) == self.identity:
                     self.table = table
 
     def check_options(self) -> None:
@@ -164,9 +159,8 @@ class Index:
         return header, {**table.sections(), "rows": entries, "files": files}
 
     def save_shapes(self, header: Header, sections: Sections) -> Table:
-        self.table = table = Table(
-            self.catalog.save_companion(self.base, "shapes", header, sections), is_sound=True
-        )
+        sidecar = self.catalog.save_companion(self.base, "shapes", header, sections)
+        self.table = table = Table(sidecar, is_sound=True)
         return table
 
     def publish(self) -> None:
@@ -176,17 +170,14 @@ class Index:
     def order(self) -> np.ndarray:
         """The rows in key order, which is worked out and saved when it is first needed."""
         table = self.whole()
-        if (
-            self._order is None
-            and len(table) >= _SAVE_ORDER_FROM
-            and (saved := self.catalog.companion(self.base, "order"))
-        ):
+        is_large = len(table) >= _SAVE_ORDER_FROM
+        if self._order is None and is_large and (saved := self.catalog.companion(self.base, "order")):
             with contextlib.suppress(DamagedSidecar):
                 order = saved.array("order", np.uint32)
                 self._order = order if len(order) == len(table) > order.max(initial=0) else None
         if self._order is None:
             self._order = key_order(table)
-            if len(table) >= _SAVE_ORDER_FROM:
+            if is_large:
                 self.catalog.save_companion(self.base, "order", Header(), {"order": self._order})
         return self._order
 

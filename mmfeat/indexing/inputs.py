@@ -163,11 +163,8 @@ def find_inputs(texts: tuple[str, ...], options: Options) -> Inputs:
         return inputs._replace(sidecar=paths[0] + column + SUFFIX)
     is_folder = len(places) == 1 and storages.of(places[0]).is_folder(places[0])
     urls = list(filter(is_url, paths))
-    if (
-        len(set(map(origin_of, urls))) > 1
-        or 0 < len(urls) < len(paths)
-        or any(url != without_query(url) for url in urls)
-    ):
+    has_several_origins = len(set(map(origin_of, urls))) > 1 or 0 < len(urls) < len(paths)
+    if has_several_origins or any(url != without_query(url) for url in urls):
         anchor, names, asked = urls[0], paths, list(map(without_user, places))
     else:
         anchor = places[0] if is_folder else os.path.dirname(os.path.commonprefix(paths))
@@ -175,9 +172,5 @@ def find_inputs(texts: tuple[str, ...], options: Options) -> Inputs:
         names, asked = [path[cut:] for path in paths], [os.path.relpath(place, anchor) for place in places]
     # Named for what was asked, so that a pattern keeps one sidecar as its matches change.
     digest = zlib.crc32(os.fsencode("\0".join([options.column or "", *asked])))
-    return Inputs(
-        anchor,
-        names,
-        declared,
-        child_of(anchor if is_folder else folder_of(paths[0]), f".{digest:08x}{SUFFIX}"),
-    )
+    folder = anchor if is_folder else folder_of(paths[0])
+    return Inputs(anchor, names, declared, child_of(folder, f".{digest:08x}{SUFFIX}"))

@@ -66,9 +66,9 @@ def _duplicate_error(
 
     first, second = groups[0][:2]
     key = decode_key(keys[rows["key_start"][first] :][: rows["key_nbytes"][first]])
-    by_file = f", or {option('keys', 'stem')} or {option('keys', 'path')} to key records by their file" * (
-        owner(first) != owner(second)
-    )
+    by_file = ""
+    if owner(first) != owner(second):
+        by_file = f", or {option('keys', 'stem')} or {option('keys', 'path')} to key records by their file"
     more = f" ({len(groups) - 1} more keys repeat)" * (len(groups) > 1)
     return DuplicateKeyError(
         f"the key {key!r} is in {place(first)} and again in {place(second)}{more}; "
@@ -121,9 +121,8 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
         if not name and (scan.listing.uses_stem or options.keys != "record"):
             stem = formats.split_name(path)[0]
         if (located := scan.located) is None:
-            listing.absorb(
-                scan.listing, number, _renamer(inputs.plain_name(number), path, scan, options.keys, ending)
-            )
+            rename = _renamer(inputs.plain_name(number), path, scan, options.keys, ending)
+            listing.absorb(scan.listing, number, rename)
             continue
         if located.ranges is not None:
             ranged[listing.count] = located.ranges
@@ -134,9 +133,8 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
         listing.absorb(scan.listing, len(inputs.names) + len(targets))
         for location in located.locations:
             is_command = located.command_line and location.endswith(b"|")
-            targets.append(
-                File(decode_key(location), Role.COMMAND if is_command else Role.TARGET, parent=number)
-            )
+            role = Role.COMMAND if is_command else Role.TARGET
+            targets.append(File(decode_key(location), role, parent=number))
     for number in _not_strays(files, skipped):
         if not options.salvage:
             raise FormatError(skipped[number])

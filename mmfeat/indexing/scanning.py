@@ -92,12 +92,8 @@ def scan_source(source: Source, version: Version, declared: str | None, options:
     except FormatError as error:
         if declared != IN_FOLDER and not options.salvage:
             raise
-        return Scan(
-            Role.SKIPPED if declared == IN_FOLDER else Role.DATA,
-            version,
-            Listing(),
-            problem=damage or marked(error),
-        )
+        role = Role.SKIPPED if declared == IN_FOLDER else Role.DATA
+        return Scan(role, version, Listing(), problem=damage or marked(error))
     if name in formats.LISTS:
         if damage:
             raise FormatError(damage)

@@ -115,11 +115,8 @@ class Judge:
         """Any kind of record. None if only the archive's other records can tell what it is."""
         front = source.peek(offset - 1, 5)
         # With no key to go by, the middle of a binary record must not pass for a line of text.
-        if not (
-            has_own_key
-            or front[:1].isspace()
-            or front[1:].startswith((b"\0", b"RIF", b" [", b"NPY", b"AUDI"))
-        ):
+        may_start_here = front[:1].isspace() or front[1:].startswith((b"\0", b"RIF", b" [", b"NPY", b"AUDI"))
+        if not (has_own_key or may_start_here):
             raise self._stale(key, offset, "no record starts there")
         kind = self._options.kind
         readings, kinds = readings_of(records.parse_at(source, offset, kind)), Kinds(kind)
@@ -134,9 +131,8 @@ class Judge:
     def _whole_file(self, key: bytes | None) -> Located:
         source, options = self.source, self._options
         salvage = options.salvage and not options.thorough
-        scan = scan_source(
-            source, UNSEEN, None, options._replace(format=options.kind, column=None, salvage=salvage)
-        )
+        options = options._replace(format=options.kind, column=None, salvage=salvage)
+        scan = scan_source(source, UNSEEN, None, options)
         rows, keys, _ = scan.listing.finish()
         if scan.problem:
             # Of a cut file that is one record, only audio leaves a part worth having.
@@ -158,9 +154,8 @@ class Judge:
         layout = Layout(codec, entry.nbytes, entry.rows, entry.cols)
         if has_own_key or not entry.key_distance:
             return Located(entry.offset, layout, entry.header_crc, entry.key_distance)
-        return Located(
-            entry.offset, layout, crc32(self.source.read(entry.offset, entry.offset + codec.head)), 0
-        )
+        header = self.source.read(entry.offset, entry.offset + codec.head)
+        return Located(entry.offset, layout, crc32(header), 0)
 
     def _archive_index(self) -> Index:
         if (index := self._own_index) is None:
@@ -218,11 +213,11 @@ class Lines:
 
     @functools.cached_property
     def _by_file(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows in order of their files, and where each file's rows start among them."""
         table = self.index.whole()
         counts = np.bincount(table.rows["file"], minlength=len(table.files))
-        return np.argsort(table.rows["file"], kind="stable").astype(np.uint32), np.append(
-            0, np.cumsum(counts)
-        )
+        order = np.argsort(table.rows["file"], kind="stable").astype(np.uint32)
+        return order, np.append(0, np.cumsum(counts))
 
     @functools.cached_property
     def settled_codecs(self) -> dict[int, Codec]:
@@ -306,11 +301,8 @@ class ListJudge(Judge):
             before = source.read(max(0, start - 64), start)
             count = len(list(itertools.takewhile(self._is_key_byte.__getitem__, reversed(before))))
             return not any(table.find(before[-size:] + key) for size in range(1, count + 1))
-        if (
-            not row
-            or (previous := table.entry(row - 1)).file != self._file
-            or not 0 < previous.offset < start
-        ):
+        previous = table.entry(row - 1) if row else None
+        if previous is None or previous.file != self._file or not 0 < previous.offset < start:
             return False
         try:
             readings = readings_of(records.parse_at(source, previous.offset, self._options.kind))

@@ -120,11 +120,8 @@ class Table:
         ranges_fit = self.ranges is None or len(self.ranges) == len(self.rows)
         if self.note_starts is not None:
             ranges_fit &= self.ranges is not None and len(self.note_starts) == len(self.rows) + 1
-        if (
-            len(self.slots) <= 1 << 32 - self._shift
-            or not 0 < self.header.inputs <= len(self.files)
-            or not ranges_fit
-        ):
+        slots_fit = len(self.slots) > 1 << 32 - self._shift
+        if not (slots_fit and ranges_fit and 0 < self.header.inputs <= len(self.files)):
             raise DamagedSidecar("has sections whose sizes do not agree")
 
     def __len__(self) -> int:
@@ -178,9 +175,8 @@ class Table:
         sound &= (codecs <= len(self.codecs)) & ((codecs > 0) | (files >= self.header.inputs))
         for number in np.flatnonzero(np.bincount(codecs[sound])).tolist():
             if number:
-                sound &= (codecs != number) | self.codecs[number - 1].fits(nbytes, rows, cols) & (
-                    offsets >= 0
-                )
+                fits = self.codecs[number - 1].fits(nbytes, rows, cols) & (offsets >= 0)
+                sound &= (codecs != number) | fits
             elif self.header.resolved:
                 sound &= codecs > 0
         if self.ranges is not None:
@@ -248,9 +244,8 @@ class Table:
         return listing
 
     def key_strings(self, entries: np.ndarray) -> Strings:
-        return Strings(
-            self._buffer, entries["key_start"] + self._keys_at, entries["key_nbytes"].astype(np.int64)
-        )
+        starts = entries["key_start"] + self._keys_at
+        return Strings(self._buffer, starts, entries["key_nbytes"].astype(np.int64))
 
     def packed_keys(self, rows: Rows) -> bytes:
         """The keys of some rows, each ending with a NUL."""

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from .. import formats, parallel
 from ..errors import UsageError, option, warn
+from ..formats import WRITABLE
 from ..opening import as_store
 from ..options import Path
 from ..progress import Progress
 from ..store import Store
 from ..write.copying import StoredRun, archive_record, archive_records, array_of
-from ..write.destinations import WRITABLE, Destination, check_scp, destination, refuse_existing
+from ..write.destinations import Destination, check_scp, destination, refuse_existing
 from ..write.keys import SortedKeys
 from ..write.partial import files_in
 from ..write.splitting import part_paths, publish_parts, staged_parts, surplus_parts

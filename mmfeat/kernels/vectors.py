@@ -23,6 +23,8 @@ _I32 = ir.IntType(32)
 
 
 class Lanes(types.Type):
+    """numba's type for a vector of `LANES` values."""
+
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         super().__init__(f"Lanes({dtype})")
@@ -30,6 +32,8 @@ class Lanes(types.Type):
 
 @register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
+    """Represents `Lanes` as one LLVM vector."""
+
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), LANES))
 

@@ -23,12 +23,8 @@ class Buffered(Source):
     """
 
     def __init__(self, source: Source) -> None:
-        self.path, self.size, self.damage, self.version = (
-            source.path,
-            source.size,
-            source.damage,
-            source.version,
-        )
+        self.path, self.size = source.path, source.size
+        self.damage, self.version = source.damage, source.version
         self._source = source
         self._buffer, self._base = b"", 0
         self._step = PAGE

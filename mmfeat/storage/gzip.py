@@ -51,6 +51,14 @@ class Checkpoints(NamedTuple):
     points: bytes
 
 
+class _Inflater(NamedTuple):
+    """indexed_gzip's reader, which serves one thread at a time, in the process that made it."""
+
+    process: int
+    reader: Any
+    lock: threading.Lock
+
+
 class _BadMember(Exception):
     """Carries the cause, and how many inflated bytes can be trusted."""
 
@@ -86,7 +94,7 @@ class GzipSource(Source):
         self.version = file.version
         self._file, self.is_remote = file, file.is_remote
         self._identity = (file.path, file.version)
-        self._reader: tuple[int, Any, threading.Lock] | None = None
+        self._held: _Inflater | None = None
         checkpoints = saved()
         if checkpoints is None:
             checkpoints = surveyed = self._survey()
@@ -96,7 +104,7 @@ class GzipSource(Source):
         self.size, self._has_points = checkpoints.size, bool(checkpoints.points)
         self._starts = [0]
         if self._has_points:
-            points = self._inflater()[0].seek_points()
+            points = self._inflater().reader.seek_points()
             self._starts = sorted({0, *(start for start, _ in points if start < self.size)})
         self._starts.append(self.size)
 
@@ -115,11 +123,9 @@ class GzipSource(Source):
             reader.build_full_index()
         except indexed_gzip.ZranError as error:
             if not self.damage:  # The stream has just been inflated whole, so a read has failed.
-                raise (
-                    error.__cause__
-                    if isinstance(error.__cause__, Error)
-                    else FileError(f"{self.path}: cannot read it: {error}")
-                ) from None
+                if isinstance(error.__cause__, Error):
+                    raise error.__cause__ from None
+                raise FileError(f"{self.path}: cannot read it: {error}") from None
         exported = io.BytesIO()
         reader.export_index(fileobj=exported)
         self.check()
@@ -136,17 +142,17 @@ class GzipSource(Source):
             **options,
         )
 
-    def _inflater(self) -> tuple[Any, threading.Lock]:
+    def _inflater(self) -> _Inflater:
         # A fork may have caught another thread in mid-read, so a child starts afresh.
-        if (held := self._reader) is None or held[0] != os.getpid():
+        if (held := self._held) is None or held.process != os.getpid():
             reader = self._open(Cursor(self._file))
             reader.import_index(fileobj=io.BytesIO(self.checkpoints().points))
-            held = self._reader = (os.getpid(), reader, threading.Lock())
+            held = self._held = _Inflater(os.getpid(), reader, threading.Lock())
             pool.admit(self)
-        return held[1:]
+        return held
 
     def release(self) -> None:
-        self._reader = None
+        self._held = None
         self._file.release()
 
     def _from_the_start(self, start: int, stop: int) -> bytes:
@@ -160,10 +166,10 @@ class GzipSource(Source):
     def _inflate(self, start: int, stop: int) -> bytes:
         data = b""
         if self._has_points:
-            reader, lock = self._inflater()
+            held = self._inflater()
             # indexed_gzip gives up, with no one class of error, just before the damage in a salvaged file.
-            with lock, contextlib.suppress(Exception):
-                data = reader.pread(stop - start, start)
+            with held.lock, contextlib.suppress(Exception):
+                data = held.reader.pread(stop - start, start)
         if len(data) != stop - start:
             data = self._from_the_start(start, stop)
         if len(data) != stop - start:

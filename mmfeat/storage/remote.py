@@ -232,12 +232,12 @@ class RemoteStorage:
         """All of an object."""
         source = self.open(url, None, "pread")
         starts = range(0, source.size, _LARGEST_REQUEST)
+
+        def piece(at: int) -> bytes:
+            return source.read(at, min(source.size, at + _LARGEST_REQUEST))
+
         try:
-            return b"".join(
-                overlapped(
-                    lambda at: source.read(at, min(source.size, at + _LARGEST_REQUEST)), starts, depth=8
-                )
-            )
+            return b"".join(overlapped(piece, starts, depth=8))
         finally:
             source.release()
 

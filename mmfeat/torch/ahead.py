@@ -43,10 +43,9 @@ class ReadAhead:
         # Workers take the batches in turn.
         if self._is_slow and (upcoming := positions.later(worker.num_workers if worker else 1)):
             following = _Pending(os.getpid(), upcoming, Future())
+            thread = threading.Thread(target=self._work, args=(read, following), name="mmfeat", daemon=True)
             with contextlib.suppress(RuntimeError):  # There may be a limit on threads.
-                threading.Thread(
-                    target=self._work, args=(read, following), name="mmfeat", daemon=True
-                ).start()
+                thread.start()
                 self._pending = following
         if pending and pending.process == os.getpid() and pending.positions.is_same(positions):
             return pending.result.result()

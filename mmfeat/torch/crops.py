@@ -82,9 +82,8 @@ class Draws:
             return _bits(positions, self._seed, samplers_epoch)
         slots = np.arange(len(positions))
         epoch, times_set = self._state.tolist()
-        if (
-            not times_set
-        ):  # PyTorch seeds each worker anew on each pass, from the generator of the main process.
+        # PyTorch seeds each worker anew on each pass, from the generator of the main process.
+        if not times_set:
             return _bits(positions * len(positions) + slots, self._seed, int(torch.randint(1 << 62, ())))
         if times_set != self._times_set or len(self._repeats) > _MAX_REMEMBERED_DRAWS:
             self._times_set, self._repeats = times_set, {}

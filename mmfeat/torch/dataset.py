@@ -115,9 +115,8 @@ class Dataset(torch.utils.data.Dataset):
                     )
                 given = None
             if isinstance(field, Arrays):
-                self._pads[name] = (
-                    given if given is not None else IGNORED_LABEL if number and field.is_label else 0
-                )
+                usual = IGNORED_LABEL if number and field.is_label else 0
+                self._pads[name] = usual if given is None else given
 
     def set_epoch(self, epoch: int) -> None:
         """Take the crops from `seed` and this epoch rather than from PyTorch's generator.

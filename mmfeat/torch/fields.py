@@ -73,12 +73,9 @@ class _PackedArrays(Arrays):
                     f"{model.shape}; only the first dimension may differ"
                 )
         # An empty list is float64 to NumPy, which must not make labels real.
-        self._rows = np.concatenate(
-            [np.atleast_1d(array) for array in arrays if array.size or array is model]
-        )
-        self._bounds = np.cumsum(
-            [0, *(len(array) if array.ndim and array.size else array.size for array in arrays)]
-        )
+        kept = [np.atleast_1d(array) for array in arrays if array.size or array is model]
+        lengths = [len(array) if array.ndim and array.size else array.size for array in arrays]
+        self._rows, self._bounds = np.concatenate(kept), np.cumsum([0, *lengths])
         super().__init__(name, keys, model.ndim, self._rows.dtype)
 
     @property

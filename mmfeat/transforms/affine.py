@@ -41,9 +41,8 @@ class Affine(Transform):
         if is_store(matrix) and (only := matrix.only_record()) is not None:
             matrix = read_array(only)
         by = None if self._by is None else as_table(self._by, input, "token")
-        return _BoundAffine(
-            PerKey(matrix if isinstance(matrix, Mapping) else _as_matrix(matrix), by, "matrices")
-        )
+        matrices = matrix if isinstance(matrix, Mapping) else _as_matrix(matrix)
+        return _BoundAffine(PerKey(matrices, by, "matrices"))
 
 
 def _as_matrix(given: ArrayLike, key: str | None = None) -> np.ndarray:

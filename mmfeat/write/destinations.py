@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import IO, Any, NamedTuple
@@ -11,44 +12,14 @@ from typing import IO, Any, NamedTuple
 from .. import formats
 from ..atomic import replacing
 from ..errors import FileError, UsageError, option
-from ..formats import fec, filetensor, lists, npy, raw
-from ..formats.kaldi import archive, records
+from ..formats import WRITABLE, lists
+from ..formats.kaldi import archive
 from ..options import Path
 from ..specifiers import STANDARD_STREAM, Specifier, is_command, write_specifier
 from .streams import is_stream, open_stream
 
-
-class Writable(NamedTuple):
-    encode: Any
-    meta_names: tuple[str, ...]
-    suffix: str
-    """Of its files in a folder; empty if it has no such use."""
-
-
-WRITABLE = {
-    "ark": Writable(records.encode, ("rate",), ".mat"),
-    "npz": Writable(npy.encode, (), ""),
-    "npy": Writable(npy.encode, (), ".npy"),
-    "filetensor": Writable(filetensor.encode, (), ".ft"),
-    "fec": Writable(fec.encode, ("rates",), ".fec"),
-    "raw": Writable(raw.encode, (), ".raw"),
-}
 # A Kaldi archive under one of these names would mislead whoever opens it next.
-_FOREIGN = (
-    ".gz",
-    ".bz2",
-    ".zip",
-    ".scp",
-    ".lst",
-    ".h5",
-    ".hdf5",
-    ".json",
-    ".csv",
-    ".pt",
-    ".pkl",
-    ".wav",
-    ".flac",
-)
+_FOREIGN = re.compile(r"\.(gz|bz2|zip|scp|lst|h5|hdf5|json|csv|pt|pkl|wav|flac)\Z")
 
 
 class Destination(NamedTuple):
@@ -85,16 +56,16 @@ def destination(
             raise UsageError(f"{location}: an scp can point only into an archive that is a regular file")
         format = format or ("raw" if headerless else "ark")
         if format not in WRITABLE:
-            raise UsageError(f"{location}: say which format to write there, of {', '.join(WRITABLE)}")
+            raise UsageError(f"{location}: say which format to write there, of {', '.join(sorted(WRITABLE))}")
         return Destination(location, None, text or parsed.text, format, is_folder=False, is_stream=True)
     is_folder = location.endswith("/") or os.path.isdir(location)
     name = format or ("ark" if parsed.table else "raw" if headerless else None)
     if name is None and not is_folder:
         name = formats.by_suffix(location) or "ark"
-    choices = [each for each, writable in WRITABLE.items() if writable.suffix or not is_folder]
+    choices = sorted(each for each, writing in WRITABLE.items() if writing.suffix or not is_folder)
     if name not in choices:
         raise UsageError(f"{location}: say which format to write there, of {', '.join(choices)}")
-    if location.lower().endswith(_FOREIGN):
+    if _FOREIGN.search(location.lower()):
         raise UsageError(
             f"{location}: mmfeat writes no files of this suffix; its formats are {', '.join(choices)}"
         )

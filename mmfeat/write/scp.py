@@ -40,12 +40,8 @@ def scp_lines(archives: Sequence[tuple[bytes, SortedKeys]]) -> Iterator[bytes]:
     for step in SortedKeys.merged(runs).in_steps():
         offsets = step.offsets // count
         newlines = np.full((len(offsets), 1), ord("\n"), np.uint8)
-        columns = (
-            _as_grid(step.keys),
-            middles.take(step.offsets - offsets * count, 0),
-            _digits(offsets),
-            newlines,
-        )
+        middle = middles.take(step.offsets - offsets * count, 0)
+        columns = _as_grid(step.keys), middle, _digits(offsets), newlines
         yield np.hstack(columns).tobytes().replace(b"\0", b"")
 
 

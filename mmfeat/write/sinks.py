@@ -24,6 +24,7 @@ from ..indexing.inputs import PARTIAL, find_inputs, one_file
 from ..indexing.scanning import Scan
 from ..indexing.sidecar import SUFFIX
 from ..options import Options, absolute
+from ..storage import whole
 from ..storage.version import identify
 from .appending import Appender, Piece
 from .copying import StoredRun
@@ -281,9 +282,8 @@ class FolderSink(Sink):
     def check_key(self, key: str) -> bytes:
         name = archive_key(key)
         parts = (name + os.fsencode(self._suffix)).split(b"/")
-        if not all(0 < len(part) <= _MAX_FILE_NAME and not part.startswith(b".") for part in parts) or any(
-            os.fsdecode(part).endswith((PARTIAL, SUFFIX)) for part in parts
-        ):
+        are_plain = all(0 < len(part) <= _MAX_FILE_NAME and not part.startswith(b".") for part in parts)
+        if not are_plain or any(os.fsdecode(part).endswith((PARTIAL, SUFFIX)) for part in parts):
             raise UsageError(
                 f"the key {key[:80]!r} cannot name a file here: a part of it between slashes is empty, "
                 f"is too long, starts with '.', or ends with {PARTIAL} or {SUFFIX}"
@@ -316,8 +316,7 @@ class FolderSink(Sink):
     def settle(self) -> None:
         self.keys.repair()
         if self._last_key is not None and self._last_key not in self.keys:
-            with contextlib.suppress(OSError):
-                os.unlink(os.path.join(self._partial.path, os.fsdecode(self._last_key) + self._suffix))
+            whole.remove(os.path.join(self._partial.path, os.fsdecode(self._last_key) + self._suffix))
 
     def finish(self) -> None:
         self._partial.seal()

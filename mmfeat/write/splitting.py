@@ -6,13 +6,14 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ..atomic import replacing, scratch_name, writing_errors
 from ..errors import UsageError
 from ..formats.lists import location_of
 from ..indexing import sidecar
 from ..indexing.sidecar import SUFFIX
+from ..storage import whole
 from .destinations import refuse_protected
 from .keys import SortedKeys
 from .partial import free_name
@@ -51,10 +52,9 @@ def _sidecar_places(path: str, index_dir: str | None) -> Iterator[str]:
     return sidecar.places(path + SUFFIX, index_dir)
 
 
-def _delete(paths: Iterable[str]) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+def _remove_sidecars(path: str, index_dir: str | None) -> None:
+    for place in _sidecar_places(path, index_dir):
+        whole.remove(place)
 
 
 @contextlib.contextmanager
@@ -74,7 +74,8 @@ def staged_parts(paths: Sequence[str], index_dir: str | None) -> Iterator[list[s
         yield staged
     finally:
         for path in staged:
-            _delete([path, *_sidecar_places(path, index_dir)])
+            whole.remove(path)
+            _remove_sidecars(path, index_dir)
 
 
 def _swap(staged: Sequence[str], finals: Sequence[str], surplus: Sequence[str]) -> None:
@@ -112,7 +113,7 @@ def publish_parts(
             lines = scp_lines(list(zip(map(location_of, paths), keys, strict=True)))
             write_scp(scp, lines, staged, lambda: _swap(staged, finals, surplus))
     for part in surplus:
-        _delete(_sidecar_places(os.path.abspath(part), index_dir))
+        _remove_sidecars(os.path.abspath(part), index_dir)
     for old, new in zip(staged, map(os.path.abspath, paths), strict=True):
         for places in zip(_sidecar_places(old, index_dir), _sidecar_places(new, index_dir), strict=True):
             with contextlib.suppress(OSError):  # A part without a sidecar gets one when it is opened.

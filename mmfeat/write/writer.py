@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from ..atomic import writing_errors
 from ..errors import DuplicateKeyError, Error, UsageError, marked, option
+from ..formats import WRITABLE
 from ..formats.codec import Layout
 from ..formats.kaldi import matrix
 from ..formats.listing import decode_key, encode_key
@@ -21,7 +22,7 @@ from ..options import Path, make_options
 from . import bulk
 from .appending import Piece
 from .copying import StoredRun
-from .destinations import WRITABLE, Destination, check_scp, destination, refuse_protected
+from .destinations import Destination, check_scp, destination, refuse_protected
 from .keys import MAX_RECENT, SortedKeys, key_array, pack_archive_keys
 from .sinks import AppendingSink, FileSink, FolderSink, Sink, StreamSink
 
@@ -221,11 +222,10 @@ class Writer:
             if not names:
                 return
             try:
-                packed = (
-                    pack_archive_keys(names)
-                    if self._is_archive
-                    else b"\0".join([*map(self._sink.check_key, names), b""])
-                )
+                if self._is_archive:
+                    packed = pack_archive_keys(names)
+                else:
+                    packed = b"\0".join([*map(self._sink.check_key, names), b""])
             except UsageError as error:
                 raise UsageError(f"{self.path}: {marked(error)}") from None
             new_keys = key_array(packed)

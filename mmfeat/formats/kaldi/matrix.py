@@ -153,9 +153,9 @@ def _plain_header(shape: tuple[int, ...], itemsize: int) -> tuple[Layout, bytes]
 
 
 def encode_plain(values: np.ndarray) -> Encoded:
-    """A float32 or float64 matrix or vector: its record, and the pieces of its bytes."""
-    record, header = _plain_header(values.shape, values.itemsize)
-    return record, [header, np.ascontiguousarray(values, record.codec.dtype)]
+    """A float32 or float64 matrix or vector: its layout, and the pieces of its bytes."""
+    layout, header = _plain_header(values.shape, values.itemsize)
+    return layout, [header, np.ascontiguousarray(values, layout.codec.dtype)]
 
 
 # Kaldi's methods: the token, and the fixed minimum and range if the data do not set them.

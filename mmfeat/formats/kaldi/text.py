@@ -159,11 +159,8 @@ def _read_sparse(line: bytes) -> Sparse:
         dims.add(group[1])
         groups.append(group[2].split())
         at = group.end()
-    if (
-        len(dims) > 1
-        or any(len(group) % 2 for group in groups)
-        or (counted and int(counted[1]) != len(groups))
-    ):
+    is_miscounted = counted and int(counted[1]) != len(groups)
+    if len(dims) > 1 or any(len(group) % 2 for group in groups) or is_miscounted:
         raise Damage("has an id without a value, rows of different widths, or fewer rows than it counts")
     words = [word for group in groups for word in group]
     ids, values = _flat(b" ".join(words[::2]), _INT32), _flat(b" ".join(words[1::2]), _FLOAT32)
