@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .outputs import read_array
-from .record import Readable
+from .record import Readable, Value
 from .slicing import select
 from .urls import without_credentials
 
@@ -72,7 +72,7 @@ class LazyArray(_Handle):
         super().__init__(record)
         self._make = make
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._make, (self.key,)
 
     @property
@@ -86,10 +86,10 @@ class LazyArray(_Handle):
     def __len__(self) -> int:
         return self._record.length
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> Value:
         return select(self._record, index if type(index) is tuple else (index,))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if copy:
             return np.asarray(read_array(self._record), dtype)
         return np.asarray(select(self._record, ()), dtype)

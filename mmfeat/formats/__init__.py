@@ -95,7 +95,7 @@ _OF_MEMBERS = members.Formats(
     _scan_of_member,
 )
 WRITABLE = {name: entry.writing for name, entry in FORMATS.items() if entry.writing}
-LISTS: dict[str, Callable[[Source, str | None], lists.Located]] = {
+LISTS: dict[str, Callable[[Source, str | None], lists.ParsedList]] = {
     "scp": lambda source, column: lists.parse(source, None),
     "lst": lambda source, column: lists.parse(source, column or "inputs"),
     "script": lambda source, column: scripts.parse(source),

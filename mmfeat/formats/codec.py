@@ -204,10 +204,10 @@ class ColumnMajor(Dense, family="fortran"):
         return view(buffer, pos + self.head + start * self.dtype.itemsize, shape, self.dtype, strides)
 
 
-def array_record(
+def array_layout(
     name: str, dtype: str, head: int, shape: tuple[int, ...], family: type[Codec] = Dense
 ) -> Layout:
-    """The record of an array whose values follow its header with no gaps."""
+    """The layout of an array whose values follow its header with no gaps."""
     if len(shape) > MAX_RANK:
         raise Damage(f"has {len(shape)} dimensions, and the limit is {MAX_RANK}")
     count = math.prod(shape)

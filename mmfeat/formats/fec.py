@@ -44,9 +44,8 @@ class Packets(Codec, family="fec"):
         if start == stop:
             return view(buffer, pos, (0, cols, features), self.dtype)
         first = pos + self.head + start * pitch + 2
-        return view(buffer, first, (stop - start, cols, features), self.dtype, (pitch, 4 * features, 4))[
-            :, ::-1
-        ]
+        stored = view(buffer, first, (stop - start, cols, features), self.dtype, (pitch, 4 * features, 4))
+        return stored[:, ::-1]
 
     def meta_spans(self, nbytes: int, rows: int, cols: int) -> Spans | None:
         return self.head, self.head, 2 * bool(rows), self._pitch(cols), max(rows, 1)

@@ -15,7 +15,7 @@ import numpy as np
 from ..errors import Damage, Truncated, UsageError
 from ..storage.source import Buffer, Source
 from .casting import exactly, numeric
-from .codec import MAX_RANK, Dense, Encoded, Layout, array_record, need
+from .codec import MAX_RANK, Dense, Encoded, Layout, array_layout, need
 from .listing import TORN, Hints, Listing, is_torn
 
 _FAMILY = 0x1E3D4C00
@@ -89,11 +89,11 @@ def _parse(source: Source, offset: int) -> Layout:
     length = 8 + 4 * max(rank, 3) * padded
     need(0, length, len(head))
     shape = struct.unpack_from(f"{order}{rank}i", head, 8) if rank >= 0 else (0,)
-    layout = array_record("filetensor", order + _DTYPES[code], length, shape, Tensor)
+    layout = array_layout("filetensor", order + _DTYPES[code], length, shape, Tensor)
     if code == _PACKED:
         return layout._replace(codec=Sixteenths.of("filetensor-packed", "<f4", length, len(shape), shape[2:]))
     if code == _C_LONG and not _ends_well(source, offset + layout.nbytes):
-        narrow = array_record("filetensor", order + "i4", length, shape, Tensor)
+        narrow = array_layout("filetensor", order + "i4", length, shape, Tensor)
         return narrow if _ends_well(source, offset + narrow.nbytes) else layout
     if not padded and not _ends_well(source, offset + layout.nbytes) and len(head) < 20:
         raise Truncated
@@ -124,5 +124,5 @@ def encode(value: object, meta: dict[str, Any]) -> Encoded:
         raise UsageError(f"is {array.dtype} of shape {array.shape}, which a filetensor cannot hold")
     dims = array.shape + (1,) * (3 - array.ndim)
     head = struct.pack(f"<{2 + len(dims)}i", _FAMILY + _CODES[dtype], array.ndim, *dims)
-    layout = array_record("filetensor", "<" + dtype, len(head), array.shape, Tensor)
+    layout = array_layout("filetensor", "<" + dtype, len(head), array.shape, Tensor)
     return layout, [head, exactly(array, "<" + dtype)]

@@ -69,9 +69,8 @@ class Scaled(_Described, family="htk-scaled"):
         scale: Any = np.float32(32767)
         with np.errstate(all="ignore"):
             if self._scales(cols):
-                scale, shift = np.ndarray((2, cols), self.order + "f4", buffer, pos + _HEAD).astype(
-                    np.float32
-                )
+                stored = np.ndarray((2, cols), self.order + "f4", buffer, pos + _HEAD)
+                scale, shift = stored.astype(np.float32)
                 values += shift
             values /= scale
         return values
@@ -136,9 +135,8 @@ def _parse(source: Source, is_named: bool) -> Layout:
     if rows < 4 if kind & _COMPRESSED else width % 4:
         raise Damage(f"has an HTK header that cannot be right: {rows} samples of {width} bytes")
     if kind & _COMPRESSED:
-        return Layout(
-            Scaled.of("htk-compressed" + suffix, "<f4", _HEAD, 2), source.size, rows - 4, width // 2
-        )
+        codec = Scaled.of("htk-compressed" + suffix, "<f4", _HEAD, 2)
+        return Layout(codec, source.size, rows - 4, width // 2)
     return Layout(Plain.of("htk" + suffix, order + "f4", _HEAD, 2), source.size, rows, width // 4)
 
 

@@ -50,15 +50,20 @@ def sniff_scp(head: bytes, path: str) -> bool:
         return True
     if is_url(path):  # Looking would take a request, and no table of words starts with such a name.
         return bool(re.search(r"\.(ark|mat|npy|wav|flac|htk|fec|ft)(\.gz)?\Z", named))
-    return any(os.path.isfile(os.path.join(folder, named)) for folder in ("", os.path.dirname(path)))
+    return names_a_file(named, path)
+
+
+def names_a_file(name: str, listed_in: str) -> bool:
+    """Whether the name leads to a file, from the working directory or from the list's folder."""
+    return any(os.path.isfile(os.path.join(folder, name)) for folder in ("", os.path.dirname(listed_in)))
 
 
 class NoSuchColumn(FormatError):
     """No line of a list has the column, as a test list has no labels."""
 
 
-class Located(NamedTuple):
-    """A parsed list. A row's `file` counts into `locations`; a command keeps its closing `|`."""
+class ParsedList(NamedTuple):
+    """The lines of a list. A row's `file` counts into `locations`; a command keeps its closing `|`."""
 
     listing: Listing
     locations: list[bytes]
@@ -173,7 +178,7 @@ def _split_offsets(lines: _Lines, starts: np.ndarray, stops: np.ndarray) -> tupl
     return np.where(found, offsets, KEYLESS), np.where(found, colons, stops)
 
 
-def parse(source: Source, column: str | None) -> Located:
+def parse(source: Source, column: str | None) -> ParsedList:
     """Read an scp, or with `column` that column of a .lst list."""
     if column and column not in COLUMNS:
         raise UsageError(
@@ -213,7 +218,7 @@ def parse(source: Source, column: str | None) -> Located:
         rows["file"], rows["key_nbytes"] = np.repeat(files, np.diff(changes, append=len(paths))), key_sizes
         keys = Strings(lines.text, lines.starts[first], key_sizes)
         listing.add_run(rows, keys.packed(), keys.checksums())
-    return Located(listing, list(numbers), joined_ranges(ranged, listing.count), command_line)
+    return ParsedList(listing, list(numbers), joined_ranges(ranged, listing.count), command_line)
 
 
 def joined_ranges(parts: dict[int, np.ndarray], count: int) -> np.ndarray | None:
@@ -258,7 +263,7 @@ def text_lines(source: Source, limit: int) -> Iterator[tuple[int, bytes]]:
                 yield number, text
 
 
-class Places:
+class ListBuilder:
     """Collects the lines of a list that is parsed a line at a time."""
 
     def __init__(self) -> None:
@@ -280,14 +285,13 @@ class Places:
         self._keys.append(key)
         self._ranges.extend(bounds)
         self._fields.extend((self._numbers.setdefault(path, len(self._numbers)), offset, len(key)))
-        self._fields.extend(
-            (self._listing.number(layout.codec), *layout[1:], header_crc) if layout else [0] * 5
-        )
+        stated = (self._listing.number(layout.codec), *layout[1:], header_crc) if layout else [0] * 5
+        self._fields.extend(stated)
 
-    def located(self) -> Located:
+    def finish(self) -> ParsedList:
         rows, ranges = np.zeros(len(self._keys), ROW), np.array(self._ranges).reshape(-1, 4)
         names = "file", "offset", "key_nbytes", "codec", "nbytes", "rows", "cols", "header_crc"
         for name, column in zip(names, np.array(self._fields).reshape(-1, len(names)).T, strict=True):
             rows[name] = column
         self._listing.add_run(rows, b"\0".join([*self._keys, b""]), checksums(self._keys))
-        return Located(self._listing, list(self._numbers), ranges if (ranges != -1).any() else None, None)
+        return ParsedList(self._listing, list(self._numbers), ranges if (ranges != -1).any() else None, None)

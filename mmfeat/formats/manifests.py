@@ -25,7 +25,7 @@ from ..storage.source import Source
 from . import lilcom
 from .codec import Layout
 from .listing import BOM, MAX_KEY, encode_key
-from .lists import EXACT, KEYLESS, MAX_LOCATION, Located, Places, split_range, text_lines
+from .lists import EXACT, KEYLESS, MAX_LOCATION, ListBuilder, ParsedList, split_range, text_lines
 
 MAX_LINE = 1 << 24
 
@@ -177,8 +177,8 @@ def _parsed(text: bytes) -> dict[str, Any]:
     return line
 
 
-def parse(source: Source) -> Located:
-    places, notes, command_line = Places(), [], None
+def parse(source: Source) -> ParsedList:
+    builder, notes, command_line = ListBuilder(), [], None
     for number, text in text_lines(source, MAX_LINE):
         line = {}
         try:
@@ -196,8 +196,8 @@ def parse(source: Source) -> Located:
         if stored.path.endswith(b"|"):
             command_line = command_line or number
         top -= stored.skipped
-        places.add(
+        builder.add(
             key, stored.path, (top, top + height - 1, -1, EXACT), stored.offset, stored.layout, _STREAM_CRC
         )
         notes.append(b"%s %s" % (stored.storage.value, stored.details))
-    return places.located()._replace(command_line=command_line, notes=notes)
+    return builder.finish()._replace(command_line=command_line, notes=notes)

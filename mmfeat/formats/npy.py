@@ -15,7 +15,7 @@ import numpy as np
 
 from ..errors import Damage, UsageError
 from ..storage.source import Buffer, Source
-from .codec import ColumnMajor, Dense, Encoded, Layout, array_record, need
+from .codec import ColumnMajor, Dense, Encoded, Layout, array_layout, need
 from .listing import Hints, Listing, single_record
 
 MAGIC = b"\x93NUMPY"
@@ -39,9 +39,8 @@ def _read_header(text: bytes, major: int) -> tuple[str, bool, tuple[int, ...]]:
         import ast
 
         # Python 2 wrote long integers as 3L.
-        fields = ast.literal_eval(
-            re.sub(r"(?<=\d)L(?=[,)])", "", text.decode("utf-8" if major > 2 else "latin-1"))
-        )
+        literal = re.sub(r"(?<=\d)L(?=[,)])", "", text.decode("utf-8" if major > 2 else "latin-1"))
+        fields = ast.literal_eval(literal)
         dtype, shape = np.lib.format.descr_to_dtype(fields["descr"]), fields["shape"]
         sound = type(shape) is tuple and all(type(size) is int for size in shape)
         if not sound or type(fields["fortran_order"]) is not bool or dtype.subdtype:
@@ -69,7 +68,7 @@ def parse(buffer: Buffer, pos: int, end: int, *, name: str = "npy", prefix: int 
     head = prefix + text_start + length
     need(pos, head, end)
     dtype, fortran, shape = _read_header(bytes(buffer[at + text_start : pos + head]), major)
-    return array_record(name, dtype, head, shape, ColumnMajor if fortran and len(shape) > 1 else Dense)
+    return array_layout(name, dtype, head, shape, ColumnMajor if fortran and len(shape) > 1 else Dense)
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import Damage, FormatError, UsageError, either, option
 from ..storage.source import Source
 from .casting import exactly, numeric
-from .codec import Encoded, Layout, array_record
+from .codec import Encoded, Layout, array_layout
 from .listing import Hints, Listing, single_record
 
 OPTION = either("raw=(dtype, width)", "--raw DTYPE,WIDTH")
@@ -27,7 +27,7 @@ def _headed(head: bytes, size: int) -> Layout | None:
     is_plausible = cols > 0 and (rows > 0 or (rows == 0 and cols < 1 << 16))
     for itemsize in 4, 8:
         if is_plausible and size == _HEADER.size + rows * cols * itemsize:
-            return array_record("raw", f"<f{itemsize}", _HEADER.size, (rows, cols))
+            return array_layout("raw", f"<f{itemsize}", _HEADER.size, (rows, cols))
     return None
 
 
@@ -55,7 +55,7 @@ def _parse(head: bytes, size: int, raw: tuple[str, int] | None) -> Layout:
             f"has {size} bytes, which is no whole number of rows of {width} {dtype.name}; "
             f"{option('raw')} is wrong or the file is truncated"
         )
-    return array_record("raw", dtype.str, 0, (rows, width))
+    return array_layout("raw", dtype.str, 0, (rows, width))
 
 
 def scan(source: Source, hints: Hints, listing: Listing) -> None:
@@ -77,4 +77,4 @@ def encode(value: object, meta: dict[str, Any], raw: tuple[str, int] | None = No
         )
     array = exactly(array, raw[0] if raw else "<f8" if array.dtype.str[1:] == "f8" else "<f4")
     head = b"" if raw else _HEADER.pack(*array.shape)
-    return array_record("raw", array.dtype.str, len(head), array.shape), [head, array]
+    return array_layout("raw", array.dtype.str, len(head), array.shape), [head, array]

@@ -12,7 +12,7 @@ import re
 from ..errors import FormatError
 from ..storage.source import Source
 from .listing import BOM, MAX_KEY
-from .lists import MAX_LOCATION, Located, Places, text_lines
+from .lists import MAX_LOCATION, ListBuilder, ParsedList, names_a_file, text_lines
 
 # A folder may be named like lang=en, but a name that stands for a file has a suffix or no folder.
 _LINE = re.compile(
@@ -36,15 +36,11 @@ def sniff(head: bytes, path: str) -> bool:
         return True
     if not (line["name"] or _HTK_FILE.search(target) or path.lower().removesuffix(".gz").endswith(".scp")):
         return False
-    if is_one_word and b"/" in target:
-        return True
-    return any(
-        os.path.isfile(os.path.join(folder, os.fsdecode(target))) for folder in ("", os.path.dirname(path))
-    )
+    return (is_one_word and b"/" in target) or names_a_file(os.fsdecode(target), path)
 
 
-def parse(source: Source) -> Located:
-    places = Places()
+def parse(source: Source) -> ParsedList:
+    builder = ListBuilder()
     for number, text in text_lines(source, MAX_LOCATION):
         line = _LINE.fullmatch(text)
         if not line or _MALFORMED.search(line["path"]):
@@ -61,5 +57,5 @@ def parse(source: Source) -> Located:
             )
         if not 0 < len(key) <= MAX_KEY:
             raise FormatError(f"{source.path}: line {number} has no name, or one of over {MAX_KEY} bytes")
-        places.add(key, path, (first, last, -1, -1))
-    return places.located()
+        builder.add(key, path, (first, last, -1, -1))
+    return builder.finish()

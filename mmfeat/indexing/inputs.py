@@ -6,10 +6,10 @@ import os
 import re
 import zlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import MissingFileError, UsageError, either
-from ..options import Options, absolute
+from ..options import Options, Path, absolute
 from ..specifiers import read_specifier
 from ..storage.overlap import overlapped
 from ..storage.storages import LOCAL, Storage, Storages
@@ -56,9 +56,8 @@ class Inputs(NamedTuple):
         name = self.names[number]
         if not name or not is_web(self.anchor):
             return name
-        return unescaped(without_user(self.path(number))).removeprefix(
-            unescaped(without_user(self.anchor)).rstrip("/") + "/"
-        )
+        folder = unescaped(without_user(self.anchor)).rstrip("/") + "/"
+        return unescaped(without_user(self.path(number))).removeprefix(folder)
 
     def saved_names(self) -> list[str]:
         """The names as a sidecar has them."""
@@ -78,7 +77,7 @@ def one_file(path: str, declared: str | None = None) -> Inputs:
     return Inputs(path, [""], [declared], path + SUFFIX)
 
 
-def as_texts(source: Any) -> tuple[str, ...]:
+def as_texts(source: Path | Iterable[Path]) -> tuple[str, ...]:
     items = [source] if isinstance(source, str | bytes | os.PathLike) else source
     try:
         if hasattr(source, "read"):

@@ -120,19 +120,19 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
             format_names[scan.format] = None
         if not name and (scan.listing.uses_stem or options.keys != "record"):
             stem = formats.split_name(path)[0]
-        if (located := scan.located) is None:
+        if (parsed := scan.parsed) is None:
             rename = _renamer(inputs.plain_name(number), path, scan, options.keys, ending)
             listing.absorb(scan.listing, number, rename)
             continue
-        if located.ranges is not None:
-            ranged[listing.count] = located.ranges
-        if located.notes:
-            notes += [b""] * (listing.count - len(notes)) + located.notes
-        if located.command_line and not command:
-            command = number, located.command_line
+        if parsed.ranges is not None:
+            ranged[listing.count] = parsed.ranges
+        if parsed.notes:
+            notes += [b""] * (listing.count - len(notes)) + parsed.notes
+        if parsed.command_line and not command:
+            command = number, parsed.command_line
         listing.absorb(scan.listing, len(inputs.names) + len(targets))
-        for location in located.locations:
-            is_command = located.command_line and location.endswith(b"|")
+        for location in parsed.locations:
+            is_command = parsed.command_line and location.endswith(b"|")
             role = Role.COMMAND if is_command else Role.TARGET
             targets.append(File(decode_key(location), role, parent=number))
     for number in _not_strays(files, skipped):

@@ -15,9 +15,8 @@ from ..urls import child_of, folder_of, is_url, origin_of, unescaped
 
 def _tails(name: str) -> Iterator[str]:
     """The path's endings, longest first."""
-    parts = [
-        part for part in unescaped(name).removeprefix(origin_of(name)).split("/") if part not in ("", ".")
-    ]
+    path = unescaped(name).removeprefix(origin_of(name))
+    parts = [part for part in path.split("/") if part not in ("", ".")]
     return ("/".join(parts[at:]) for at in range(len(parts)) if ".." not in parts[at:])
 
 
@@ -52,9 +51,8 @@ class Paths:
         return next((tail for tail in _tails(name) if is_file(child_of(root, tail))), None)
 
     def find(self, name: str, listed_in: str) -> str:
-        path = (
-            self._under_root(self._root, name, listed_in) if self._root else self._as_written(name, listed_in)
-        )
+        root = self._root
+        path = self._under_root(root, name, listed_in) if root else self._as_written(name, listed_in)
         if path is None:
             raise self._missing(name, listed_in)
         return path
@@ -105,14 +103,10 @@ class Paths:
         folder = os.path.dirname(listed_in)
         bases = (folder, os.path.dirname(folder), os.path.dirname(os.path.dirname(folder)), self._cwd)
         root = next((base for base in bases if base.startswith("/") and self._longest_tail(base, name)), None)
-        where = (
-            f"under {option('root', self._root)}"
-            if self._root
-            else "from the working directory or the list's folder"
-        )
-        remedy = (
-            f"{option('root', root)} would find one of that name"
-            if root
-            else f"if the corpus has moved, pass {option('root')}"
-        )
+        where = "from the working directory or the list's folder"
+        if self._root:
+            where = f"under {option('root', self._root)}"
+        remedy = f"if the corpus has moved, pass {option('root')}"
+        if root:
+            remedy = f"{option('root', root)} would find one of that name"
         return MissingFileError(f"{listed_in}: it names {name}, which does not exist {where}; {remedy}")

@@ -32,7 +32,7 @@ class Scan(NamedTuple):
     listing: Listing
     format: str | None = None
     gzip: Checkpoints | None = None
-    located: lists.Located | None = None
+    parsed: lists.ParsedList | None = None
     problem: str | None = None
     """The damage that ended a salvaged scan, or why a file in a folder was skipped."""
 
@@ -99,8 +99,8 @@ def scan_source(source: Source, version: Version, declared: str | None, options:
             raise FormatError(damage)
         # Any line of a list may matter, so its digest covers all of it.
         whole = version if is_url(path) else LOCAL.version(path, whole=True)
-        located = formats.LISTS[name](source, options.column)
-        return Scan(Role.LIST, whole, located.listing, name, located=located)
+        parsed = formats.LISTS[name](source, options.column)
+        return Scan(Role.LIST, whole, parsed.listing, name, parsed=parsed)
     with Progress(name_of(path), source.size, "B") as progress:
         listing = Listing(progress.reach if progress.visible else None)
         try:

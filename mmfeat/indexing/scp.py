@@ -81,17 +81,16 @@ class Judge:
             start = offset - key_distance - 1 if offset > key_distance else 0
             buffer, base = source.window(start, min(offset + MATRIX_HEADER, source.size))
             pos = offset - base
-            if key and not (
-                offset >= key_distance
+            has_own_key = (
+                key
+                and offset >= key_distance
                 and buffer[pos - key_distance : pos - 1] == key
                 and buffer[pos - 1] in b" \t"
-                and not (
-                    offset > key_distance
-                    and self._is_key_byte[buffer[start - base]]
-                    and not self._trusts_offsets
-                    and not self._is_whole_key(source, key, offset, row)
-                )
-            ):
+            )
+            if key and has_own_key and offset > key_distance and self._is_key_byte[buffer[start - base]]:
+                # What looks like the key may be only the end of a longer one.
+                has_own_key = self._trusts_offsets or self._is_whole_key(source, key, offset, row)
+            if key and not has_own_key:
                 if not self._trusts_offsets:
                     return self._ask_archive(key, offset, row)
                 key_distance = 0

@@ -26,7 +26,7 @@ _SEQUENCE = tuple | list
 _NO_META: dict[str, Any] = {}
 
 
-def _how(text: bool, *others: Any) -> tuple[Any, ...]:
+def _encoding(text: bool, *others: Any) -> tuple[Any, ...]:
     return (text, *others) if text or any(other is not None for other in others) else ()
 
 
@@ -54,31 +54,31 @@ def _encode(
         )
     if method is not None and method not in matrix.METHODS:
         raise UsageError(f"cannot have compression_method={method!r}; Kaldi's methods are 1 to 7")
-    record, pieces = records.encode(
+    layout, pieces = records.encode(
         value, {} if rate is None else {"rate": rate}, compress=None if text else method, as_text=text
     )
     # In brackets, as kaldiio writes them and omniio needs them.
-    if text and record.codec.kind == "ints":
+    if text and layout.codec.kind == "ints":
         pieces = [b" [ %s]\n" % pieces[0][:-1]]
-        record = record._replace(nbytes=len(pieces[0]))
-    return record, pieces
+        layout = layout._replace(nbytes=len(pieces[0]))
+    return layout, pieces
 
 
 def _is_plain_file(target: Any) -> bool:
     return isinstance(target, str | os.PathLike) and not is_stream(as_location(target))
 
 
-def _open(stack: contextlib.ExitStack, target: Any, how: str) -> Any:
-    """`how` is append, whole (named when complete) or growing. Views of a replaced file stay valid."""
+def _open(stack: contextlib.ExitStack, target: Any, mode: str) -> Any:
+    """`mode` is append, whole (named when complete) or growing. Views of a replaced file stay valid."""
     if not isinstance(target, str | os.PathLike):
         return target
     location = as_location(target)
     with writing_errors(location):
         if isinstance(target, str) and location.endswith("|"):
             raise UsageError(f"{target!r}: a command to write to starts with '|'")
-        if how == "whole" or is_stream(location):
+        if mode == "whole" or is_stream(location):
             return stack.enter_context(open_whole(location))
-        if how == "growing":
+        if mode == "growing":
             with open_whole(location):
                 pass
         return stack.enter_context(open(location, "ab"))
@@ -96,7 +96,7 @@ def _binary(file: Any) -> Any:
 class _Output:
     """An archive and perhaps its scp, whose lines are in the order of writing."""
 
-    def __init__(self, ark: Any, scp: Any, how: str, flush: bool = False) -> None:
+    def __init__(self, ark: Any, scp: Any, mode: str, flush: bool = False) -> None:
         self._flush = flush
         name = ark if isinstance(ark, str | os.PathLike) else getattr(ark, "name", None)
         if scp is not None and (not _is_plain_file(name) or str(name).startswith("<")):
@@ -107,9 +107,9 @@ class _Output:
             refuse_protected(os.fspath(ark))  # Before the old scp is emptied.
         # Closed last to first: the old scp goes, then the archive takes its name, then the new scp.
         with contextlib.ExitStack() as stack:
-            self._scp = None if scp is None else _open(stack, scp, how)
-            self._ark = Appender(_binary(_open(stack, ark, how)))
-            if how == "whole" and _is_plain_file(scp) and _is_plain_file(ark):
+            self._scp = None if scp is None else _open(stack, scp, mode)
+            self._ark = Appender(_binary(_open(stack, ark, mode)))
+            if mode == "whole" and _is_plain_file(scp) and _is_plain_file(ark):
                 stack.push(lambda failed, *_: self._retire(scp) if failed is None else None)
             if scp is not None:
                 self._location, self._ark.size = location_of(str(name)), self._ark.file.tell()
@@ -120,17 +120,17 @@ class _Output:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.realpath(scp))
 
-    def write(self, key: str, value: Any, how: tuple[Any, ...]) -> None:
-        """`how` holds the arguments of `_encode`, and is empty if none was given."""
+    def write(self, key: str, value: Any, encoding: tuple[Any, ...]) -> None:
+        """`encoding` holds the arguments of `_encode`, and is empty if none was given."""
         name = archive_key(key)
         try:
-            if how or type(value) is not np.ndarray:
-                record, pieces = _encode(value, *how)
+            if encoding or type(value) is not np.ndarray:
+                layout, pieces = _encode(value, *encoding)
             else:
-                record, pieces = records.encode(value, _NO_META)
+                layout, pieces = records.encode(value, _NO_META)
         except UsageError as error:
             raise UsageError(f"the value of {key!r} {marked(error)}") from None
-        offset = self._ark.append_record(name, record, pieces)
+        offset = self._ark.append_record(name, layout, pieces)
         if self._scp is not None:
             line = b"%s %s:%d\n" % (name, self._location, offset)
             self._scp.write(decode_key(line) if isinstance(self._scp, io.TextIOBase) else line)
@@ -154,21 +154,21 @@ def save_ark(
     check_endian(endian)
     output = _Output(ark, scp, "append" if append else "whole")
     with output.stack:
-        how = _how(text, compression_method, write_function, write_kwargs)
+        encoding = _encoding(text, compression_method, write_function, write_kwargs)
         for key, value in array_dict.items():
-            output.write(key, value, how)
+            output.write(key, value, encoding)
 
 
 def save_mat(fname: Any, array: Any, endian: str = "<", compression_method: int | None = None) -> int:
     """Write one keyless record, and give its size."""
     check_endian(endian)
     try:
-        record, pieces = _encode(array, False, compression_method, None, None)
+        layout, pieces = _encode(array, False, compression_method, None, None)
     except UsageError as error:
         raise UsageError(f"{fname}: the array {marked(error)}") from None
     with contextlib.ExitStack() as stack:
-        Appender(_binary(_open(stack, fname, "whole"))).append(pieces, record.nbytes)
-    return record.nbytes
+        Appender(_binary(_open(stack, fname, "whole"))).append(pieces, layout.nbytes)
+    return layout.nbytes
 
 
 class WriteHelper:
@@ -184,13 +184,13 @@ class WriteHelper:
         parsed = parse_specifier(wspecifier)
         if parsed["ark"] is None:
             raise UsageError(f"{wspecifier!r} names no archive; write ark:a.ark or ark,scp:a.ark,a.scp")
-        self._how = _how(parsed["t"], compression_method, write_function, write_kwargs)
+        self._encoding = _encoding(parsed["t"], compression_method, write_function, write_kwargs)
         self._output: _Output | None = _Output(parsed["ark"], parsed["scp"], "growing", parsed["f"])
 
     def __call__(self, key: str, array: Any) -> None:
         if self._output is None:
             raise UsageError("the WriteHelper is closed")
-        self._output.write(key, array, self._how)
+        self._output.write(key, array, self._encoding)
 
     __setitem__ = __call__
 

@@ -200,9 +200,9 @@ class Client:
             cause = f"access is refused: {cause}; check the credentials, or {option('storage_options')}"
         elif "Timeout" in name:
             cause = "the server does not answer"
-        failure = FileError(
-            f"{url}: cannot {action} it: {cause}" + f", after {attempts} attempts" * (attempts > 1)
-        )
+        if attempts > 1:
+            cause += f", after {attempts} attempts"
+        failure = FileError(f"{url}: cannot {action} it: {cause}")
         failure.errno = errno.EACCES if is_refused else errno.EIO
         return failure
 
@@ -223,10 +223,8 @@ class _WebClient(Client):
         async def request() -> Reply:
             session, settings = await self._fs.set_session(), self._fs.kwargs
             ours = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-            settings = settings | {
-                "headers": {**settings.get("headers", {}), **ours},
-                "auto_decompress": False,
-            }
+            headers = {**settings.get("headers", {}), **ours}
+            settings = settings | {"headers": headers, "auto_decompress": False}
             # A signature covers a URL's very spelling.
             address = yarl.URL(url, encoded=self._fs.encoded or "?" in url)
             async with session.get(address, **settings) as response:

@@ -27,9 +27,8 @@ class Range(NamedTuple):
     last_col: int
 
     def __str__(self) -> str:
-        return "[{}]".format(
-            ",".join(f"{low}:{high}" if low >= 0 else ":" for low, high in (self[:2], self[2:]))
-        )
+        axes = (self.first_row, self.last_row), (self.first_col, self.last_col)
+        return "[{}]".format(",".join(f"{low}:{high}" if low >= 0 else ":" for low, high in axes))
 
 
 def extent(first: Number, last: Number, size: Number) -> tuple[Number, Number]:
@@ -83,7 +82,6 @@ def with_range(record: Record, bounds: Sequence[int]) -> Readable:
     else:
         top, height = extent(wanted.first_row, wanted.last_row, record.rows)
         left, width = extent(wanted.first_col, wanted.last_col, record.cols)
-        return Part(
-            record, range(top, top + height), slice(left, left + width) if width < record.cols else None
-        )
+        cols = slice(left, left + width) if width < record.cols else None
+        return Part(record, range(top, top + height), cols)
     raise Damage(fault).at(record.source.path, record.offset, record.key)

@@ -80,9 +80,8 @@ def key_array(packed: bytes) -> np.ndarray:
     if width > _MAX_FIXED_WIDTH:
         return np.array(packed.split(b"\0")[:-1], object)
     grid = np.zeros((len(sizes), width), np.uint8)
-    grid[np.tri(width + 1, width, -1, bool).take(sizes, 0)] = np.frombuffer(
-        packed.replace(b"\0", b""), np.uint8
-    )
+    is_filled = np.tri(width + 1, width, -1, bool).take(sizes, 0)
+    grid[is_filled] = np.frombuffer(packed.replace(b"\0", b""), np.uint8)
     return grid.view(f"S{width}").ravel()
 
 
@@ -103,9 +102,8 @@ class SortedKeys(NamedTuple):
     def merged(cls, runs: Sequence[SortedKeys]) -> SortedKeys:
         if len(runs) == 1:
             return runs[0]
-        return cls.of(
-            np.concatenate([run.keys for run in runs]), np.concatenate([run.offsets for run in runs])
-        )
+        keys, offsets = zip(*runs, strict=True)
+        return cls.of(np.concatenate(keys), np.concatenate(offsets))
 
     def holds(self, keys: np.ndarray) -> np.ndarray:
         """Whether each of `keys` is here."""
