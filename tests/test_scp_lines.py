@@ -81,6 +81,12 @@ def test_unrelated_keys_that_the_evidence_supports(values, suffix, newer):
     assert_served(make(values, "anonymous{i}", suffix, newer))
 
 
+def test_the_size_of_the_last_record_is_no_evidence():
+    make(ALIKE | {KEYS[-1]: reals(7, 2)}, "anonymous{i}")
+    with pytest.raises(mmfeat.StaleIndexError, match="renamed=True"):
+        mmfeat.open("a.scp")["anonymous3"]
+
+
 @pytest.mark.parametrize(("suffix", "newer"), [("", False), ("", True), ("[0:9]", True)])
 def test_unrelated_keys_over_records_of_one_size_need_the_option(suffix, newer):
     expected = make(ALIKE, "anonymous{i}", suffix, newer)

@@ -18,6 +18,7 @@ from .table import Table
 
 _SEPARATOR = re.compile(rb"[-_.:/#]")
 _SHORT_KEY = 3
+_FEW_RECORDS = 4
 
 
 class Line(NamedTuple):
@@ -76,7 +77,10 @@ def is_renaming(lines: Sequence[Line], archive: Table, *, is_newer: bool, is_onl
     if not unrelated:
         return True
     # Records of one size lie at the same offsets in whatever order they are written. Those of unlike sizes do not.
-    sizes = collections.Counter(archive.rows["nbytes"][list({row for _, _, row in unrelated})].tolist())
+    evidence = sorted({row for _, _, row in unrelated})
+    if len(evidence) > _FEW_RECORDS:  # No offset depends on the size of the last, which is often a remainder.
+        evidence.pop()
+    sizes = collections.Counter(archive.rows["nbytes"][evidence].tolist())
     if is_newer:
         return len(sizes) > 2 and max(sizes.values()) <= sizes.total() / 2
     return len(sizes) > 1 or all(line.has_range for line, _, _ in unrelated)
