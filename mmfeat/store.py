@@ -27,7 +27,7 @@ from .runs import read_run
 from .selection import Selection
 from .shapes import Shapes, shapes_of, shapes_of_all, stated_lengths
 from .slicing import select
-from .transforms.base import Transform
+from .transforms.base import Transform, is_store
 from .transforms.function import Function
 from .transforms.tables import TableOrPath, as_table
 from .urls import without_credentials
@@ -67,8 +67,7 @@ class Store(Mapping[str, Value]):
 
     def close(self) -> None:
         """Let go of the files. Views, subsets and lazy arrays that were handed out stay valid."""
-        if self._locator is not None:
-            self._locator.archives.release()
+        self.release()
         self._locator = self._recipe = None
 
     def __enter__(self) -> Self:
@@ -293,6 +292,14 @@ class Store(Mapping[str, Value]):
         index = Index(find_inputs(texts, options), options)
         index.report()
         return Store(Locator(texts, index))
+
+    def release(self) -> None:
+        """Let go of the open files, also those that the transforms read. A later read opens them again."""
+        if self._locator is not None:
+            self._locator.archives.release()
+        for transform in self.transforms:
+            for table in filter(is_store, transform.tables()):
+                table.release()
 
     def only_record(self) -> Readable | None:
         """The record of a file that holds one and no key, such as ``final.mat``."""

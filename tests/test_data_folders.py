@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import mmfeat
 from mmfeat.cli import main
 from mmfeat.kaldiio import ReadHelper
+from mmfeat.transforms import Affine, Select
 
 SAMPLES = np.random.default_rng(0).integers(-9999, 9999, (16000, 2)).astype("i2")
 TABLES = {
@@ -81,6 +82,21 @@ def test_a_permissive_list_skips_the_segments_of_a_lost_recording(folder, read, 
     with pytest.warns(mmfeat.MmfeatWarning) as warnings:
         assert list(dict(read(specifier, segments="data/segments"))) == ["a", "c"]
     assert any("1 of 3 segments" in str(warning.message) for warning in warnings)
+
+
+def open_files():
+    return {link.resolve() for link in Path("/proc/self/fd").iterdir() if link.exists()}
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs Linux")
+def test_close_lets_go_of_recordings_and_side_tables(with_features, utterances):
+    write_ark("lda.ark", {speaker: reals(2, 3) for speaker in ("anna", "ben")})
+    write_ark("cmvn.ark", {speaker: np.ones((2, 4)) for speaker in ("anna", "ben")})
+    feats = mmfeat.open("data/feats.scp").normalized("cmvn.ark", by="data/utt2spk", variance=False)
+    for store in utterances, feats.map(Select("data/vad.scp"), Affine("lda.ark", by="data/utt2spk")):
+        with store:
+            store.read("a"), store.read("b")
+    assert [path for path in open_files() if path.is_relative_to(Path.cwd())] == []
 
 
 def test_segments_of_a_commands_output(folder):

@@ -72,6 +72,9 @@ class _BoundAffine(Transform):
     def __init__(self, matrices: PerKey) -> None:
         self._matrices = matrices
 
+    def tables(self) -> tuple[object, ...]:
+        return self._matrices.tables()
+
     def check(self, input: Records) -> None:
         self._matrices.check(input)
 

@@ -37,6 +37,7 @@ class Records(Protocol):
     def read_each(self, read: Callable[[Readable], Result]) -> Iterator[Result]: ...
     def open_table(self, path: Path, format: str | None = None) -> Records: ...
     def only_record(self) -> Readable | None: ...
+    def release(self) -> None: ...
 
 
 def is_store(table: object) -> TypeGuard[Records]:
@@ -68,6 +69,10 @@ class Transform:
 
     def check(self, input: Records) -> None:
         """Raise now what `apply` would raise later for some key, if that can be told without reading features."""
+
+    def tables(self) -> tuple[object, ...]:
+        """What it reads besides its input. Closing the store lets go of the files of any stores among them."""
+        return ()
 
     def _lengths_one_by_one(self, input: Records) -> np.ndarray:
         return np.fromiter(input.read_each(lambda record: self.apply(record).length), np.int64, len(input))

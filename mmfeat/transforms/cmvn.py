@@ -40,6 +40,9 @@ class CMVN(Transform):
     def __reduce__(self) -> tuple[object, ...]:
         return CMVN, (self._stats, self._variance)
 
+    def tables(self) -> tuple[object, ...]:
+        return self._stats.tables()
+
     def check(self, input: Records) -> None:
         self._stats.check(input)
 

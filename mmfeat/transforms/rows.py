@@ -24,6 +24,9 @@ class Select(Transform):
     def bind(self, input: Records) -> Select:
         return Select(as_table(self._masks, input))
 
+    def tables(self) -> tuple[object, ...]:
+        return (self._masks,)
+
     def _mask(self, key: str, rows: int) -> np.ndarray:
         if is_store(masks := self._masks):  # By position: a view costs more than so few values.
             return _checked(key, whole_copy(masks.record(key)), rows)

@@ -79,6 +79,9 @@ class Segments(Transform):
     def __reduce__(self) -> tuple[object, ...]:
         return Segments, (self.recordings,)
 
+    def tables(self) -> tuple[object, ...]:
+        return (self.recordings,)
+
     def _require(self, segment: Segment) -> None:
         if segment.recording not in self.recordings:
             raise MissingKeyError(

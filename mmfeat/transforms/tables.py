@@ -37,6 +37,9 @@ class PerKey:
         if by is not None and not self._is_table:
             raise UsageError(f"the {what} are global, so {option('by')} has nothing to choose from")
 
+    def tables(self) -> tuple[object, ...]:
+        return self.values, self._by
+
     def group_of(self, key: str) -> str | None:
         """The name of the key's value in the table, or None if there is one value for all."""
         if not self._is_table:
