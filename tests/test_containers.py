@@ -14,6 +14,7 @@ import pytest
 from builders import npy, reals, same, tar
 
 import mmfeat
+from mmfeat.cli import main
 from mmfeat.transforms import Splice
 
 ARRAYS = {f"utt{i}": reals(5 + i, 4) for i in range(7)}
@@ -40,6 +41,13 @@ def shards():
 
 def test_the_one_column_of_arrays_is_taken(shards):
     assert holds(mmfeat.open("shard-*.tar"), ARRAYS)
+
+
+def test_verify_reads_a_column_of_headerless_members():
+    Path("a.tar").write_bytes(tar({"u.cmp": np.array([[1, 2, np.nan]], "f4").tobytes()}))
+    assert [each.kind for each in mmfeat.verify("a.tar", column="cmp", raw=("float32", 3))] == ["nonfinite"]
+    Path("b.tar").write_bytes(tar({"u.cmp": np.ones(3, "f4").tobytes()}))
+    assert main(["verify", "b.tar", "--column", "cmp", "--raw", "float32:3"]) == 0
 
 
 def test_a_lone_sample_has_the_same_key(shards):

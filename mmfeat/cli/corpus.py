@@ -195,7 +195,7 @@ def _print_stats(labels: dict[str, Any], result: Any, json: bool) -> None:
 
 def verify(args: Namespace) -> int:
     """Read everything and report every problem; exit with 1 if there is one."""
-    raws = {column: open_options(args, column)["raw"] for column in COLUMNS}
+    raws = {column: open_options(args, column)["raw"] for column in (*COLUMNS, args.column)}
     with workers(args) as executor:
         found = mmfeat.verify(args.files, executor=executor, **open_options(args) | {"raw": raws})
     problems = [problem._replace(message=Message(problem.message).for_command_line()) for problem in found]

@@ -206,8 +206,9 @@ def verify(
     Of a Kaldi data folder each table is read, and they are compared with each other.
     """
     texts = as_texts(source)
-    raws = raw if isinstance(raw, Mapping) else dict.fromkeys(COLUMNS, raw)
-    given = make_options(**options, raw=raws.get(options.get("column") or "inputs"))
+    column = options.get("column") or "inputs"
+    raws = raw if isinstance(raw, Mapping) else dict.fromkeys((column, *COLUMNS), raw)
+    given = make_options(**options, raw=raws.get(column))
     segments, given = given.segments, given._replace(segments=None)
     may_be_folder = len(texts) == 1 and not (given.format or given.raw or segments)
     if may_be_folder and (formats := tables_of(texts[0], given.storage(texts[0]))):
