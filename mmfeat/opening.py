@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -105,10 +106,18 @@ def _write_npz(arrays: Mapping[str, Any], path: str) -> None:
 
     with zipfile.ZipFile(path, "w") as archive:
         for key, value in arrays.items():
-            if not isinstance(key, str) or (array := np.asarray(value)).dtype.kind not in "biufc":
+            try:
+                array = np.asarray(value)
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise UsageError(f"the value of {key!r} is not an array: {error}") from None
+            if not isinstance(key, str) or array.dtype.kind not in "biufc":
                 raise UsageError(
                     f"only a mapping from strings to arrays serves as a store here, and {key!r} has "
                     f"a {type(value).__name__}; join takes any mapping after a store"
+                )
+            if not key or re.search(r"[\0\ud800-\udfff]", key):  # zipfile would cut the name at a NUL.
+                raise UsageError(
+                    f"a mapping's key cannot be empty, or hold a NUL or a byte that is not UTF-8: {key!r}"
                 )
             with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array)

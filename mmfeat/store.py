@@ -202,7 +202,7 @@ class Store(Mapping[str, Value]):
     # Other stores over the same files.
 
     def subset(self, keys: Iterable[str] | ArrayLike) -> Store:
-        """The store of these keys, in this order. A repeated key counts once.
+        """The store of these keys, in this order; a set's are in the store's order. A repeated key counts once.
 
         A boolean for each record, such as `store.lengths >= 200`, keeps those where it is true.
         """
@@ -212,6 +212,8 @@ class Store(Mapping[str, Value]):
                 kept.__dict__["lengths"] = frozen(self.lengths[mask])
             return kept
         rows = self.rows_of(cast("Iterable[str]", keys))
+        if isinstance(keys, set | frozenset):  # Its order differs between processes, and so would shards.
+            rows = self.selection.array()[np.isin(self.selection.array(), rows)]
         return self.with_rows(rows[np.sort(np.unique(rows, return_index=True)[1])])
 
     def shard(self, i: int, n: int) -> Store:

@@ -252,3 +252,23 @@ def test_damaged_statistics_name_their_file(text):
 def test_a_mapping_of_arrays_serves_as_a_store(feats):
     assert_array_equal(mmfeat.stats(FEATS).mean, mmfeat.stats(feats).mean)
     assert_array_equal(mmfeat.join(feats=FEATS, speaker=SPEAKERS)["u9"]["feats"], FEATS["u9"])
+
+
+@pytest.mark.parametrize("mapping", [{"a": [[1], [2, 3]]}, {"a\0b": [1.0]}, {"\udcff": [1.0]}, {"": [1.0]}])
+def test_a_mapping_that_cannot_be_a_store_is_refused(mapping):
+    with pytest.raises(mmfeat.UsageError):
+        mmfeat.stats(mapping)
+
+
+def test_a_function_that_gives_ragged_rows_is_refused(feats):
+    with pytest.raises(mmfeat.UsageError, match="no array for 'u2'"):
+        feats.map(lambda key, array: [[1], [2, 3]])["u2"]
+
+
+def test_a_set_of_tokens_is_numbered_alike_in_every_process(feats):
+    assert mmfeat.open("utt2spk").map(Ids(set("abcdefgh"))).batch(["u1", "u2"])[0].tolist() == [0, 1]
+
+
+def test_a_set_of_keys_keeps_the_stores_order(feats):
+    backwards = list(FEATS)[::-1]
+    assert list(feats.subset(backwards).subset(set(backwards[1:]))) == backwards[1:]

@@ -42,8 +42,10 @@ class Function(Transform):
         value = whole_copy(record)
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             returned = self._function(record.key, value)
-            # A copy, since the function may use its result's memory again.
-            result = np.asarray(returned).copy()
+            try:  # A copy, since the function may use its result's memory again.
+                result = np.asarray(returned).copy()
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise UsageError(f"{self.name} gave no array for {record.key!r}: {error}") from None
         if result.dtype.kind not in "biufc":
             raise UsageError(
                 f"{self.name} gave {type(returned).__name__} for {record.key!r}, and must give an array of numbers"

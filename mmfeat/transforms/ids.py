@@ -67,8 +67,8 @@ class Ids(Transform):
             ids = {str(token): number for token, number in symbols.items()}
             if odd := [token for token, number in ids.items() if not isinstance(number, int | np.integer)]:
                 raise UsageError(f"Ids needs an integer for each token, and {odd[0]!r} has {ids[odd[0]]!r}")
-        else:
-            ids = _numbered(symbols)
+        else:  # A set's order differs between processes, and all ranks of a job must agree on the numbers.
+            ids = _numbered(sorted(map(str, symbols)) if isinstance(symbols, set | frozenset) else symbols)
         return _BoundIds(ids, gives_scalars=_has_single_tokens(input))
 
 
