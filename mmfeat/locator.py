@@ -66,6 +66,8 @@ class Locator:
     """An index with its files, and a judge for each file that a list points into."""
 
     def __init__(self, texts: tuple[str, ...], index: Index, opened_ns: int | None = None) -> None:
+        self.output_index_dir = index.options.index_dir
+        """For the sidecars of files made from this store, which must outlast a temporary one."""
         self.texts, self.index = texts, index
         self.archives = Archives(index, opened_ns)
         self.runs_commands = index.table.header.command is not None

@@ -134,6 +134,7 @@ def open_temporary(name: str, write: Callable[[str], object], options: Options, 
     except BaseException:
         _remove(folder, os.getpid())
         raise
+    store.locator.output_index_dir = options.index_dir
     weakref.finalize(store.locator, _remove, folder, os.getpid())
     return store
 

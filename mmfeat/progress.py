@@ -14,7 +14,7 @@ _DELAY = 0.5
 class Progress:
     """A count of work done out of `total`. Use it in a `with` block, whose end removes the bar."""
 
-    def __init__(self, label: str, total: int, unit: str) -> None:
+    def __init__(self, label: str, total: int | None, unit: str) -> None:
         self._options = {"desc": printable(label), "total": total, "unit": unit}
         self._due = time.monotonic() + _DELAY
         self._bar: Any = None

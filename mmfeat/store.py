@@ -19,7 +19,7 @@ from .indexing.index import Index
 from .indexing.inputs import as_texts, find_inputs
 from .indexing.table import Entry, Rows, Table
 from .locator import Locator, Recipe
-from .options import Path
+from .options import Options, Path
 from .outputs import read_array
 from .passes import fetch_ahead, read_in_order
 from .record import Readable, Value, frozen
@@ -29,7 +29,7 @@ from .shapes import Shapes, shapes_of, shapes_of_all, stated_lengths
 from .slicing import select
 from .transforms.base import Transform, is_store
 from .transforms.function import Function
-from .transforms.tables import TableOrPath, as_table
+from .transforms.tables import TableOrPath
 from .urls import without_credentials
 
 if TYPE_CHECKING:
@@ -256,16 +256,15 @@ class Store(Mapping[str, Value]):
         by
             Each key's speaker: a store, a mapping or the path of a ``utt2spk``.
         """
-        from .transforms.cmvn import CMVN
-        from .transforms.statistics import load
-        from .transforms.tables import PerKey
+        from .transforms.cmvn import normalizer
 
-        stats = load(stats, self.index.options, self.open_table).stats
-        by = getattr(stats, "by", None) if by is None else by
-        speakers = None if by is None else as_table(by, self, "token")
-        return self.map(CMVN(PerKey(stats, speakers, "statistics"), variance))
+        return self.map(normalizer(stats, variance, by, self))
 
     # The rest is for the jobs and the fronts, and is not part of the public interface.
+
+    @property
+    def options(self) -> Options:
+        return self.index.options
 
     @property
     def locator(self) -> Locator:

@@ -8,7 +8,7 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from .errors import (
     FormatError,
     TruncatedError,
     UsageError,
+    either,
     marked,
     option,
     suggesting_salvage,
@@ -30,12 +31,12 @@ from .formats.kaldi.archive import read_in_order
 from .indexing.scanning import hints_for
 from .opening import Skipped, open_every_line
 from .options import Options, absolute, make_options
-from .record import Value, whole_copy, writable
+from .record import Record, Value, whole_copy, writable
 from .specifiers import Specifier, read_specifier
 from .storage import gzip as gzipped
 from .storage.buffered import in_order
 from .storage.pipe import PipeSource, command_pipe, open_pipe
-from .storage.source import Buffer, Cursor, Source
+from .storage.source import Buffer, Cursor, MemorySource, Source
 from .storage.storages import LOCAL
 from .urls import is_url, name_of
 
@@ -75,6 +76,29 @@ class _Arrived:
     def stored_bytes(self) -> bytes:
         return self._buffer[self._pos : self._pos + self._record.nbytes]
 
+    def as_record(self) -> Record:
+        """A whole `Record` with its own bytes. It costs more to make, so `stream` does without."""
+        (name, offset, key), data = self._whence, bytes(self.stored_bytes())
+        source, header_crc = MemorySource(name, data, offset), zlib.crc32(data[: self.codec.head])
+        return Record(key, source, offset, *self._record, header_crc, 0, b"", None)
+
+
+class Piped(NamedTuple):
+    """Something to read once and in order, which is not open yet."""
+
+    name: str
+    file: contextlib.AbstractContextManager[IO[bytes] | Cursor]
+    specifier: Specifier
+    options: Options
+
+
+class Spool(NamedTuple):
+    """How to name and open the temporary file for a list, or for a format that needs its size."""
+
+    name: str
+    prefix: str
+    options: Options
+
 
 class _Rest(io.RawIOBase):
     """A pipe whose first bytes have been looked at, as a file again."""
@@ -109,24 +133,31 @@ def _from_store(source: Any, options: Options, copy: Copy) -> Iterator[Streamed]
     skipped.report()
 
 
-def _from_spooled(
-    source: PipeSource, name: str, permissive: bool, options: Options, copy: Copy
-) -> Iterator[Streamed]:
-    """Lists and the formats that need their size are spooled to a temporary file, and read from there."""
+def spool_for(piped: Piped, known: str) -> Spool:
+    options = piped.options
+    prefix = f"scp{',p' * piped.specifier.permissive}:" if known == "scp" else ""
+    options = options._replace(format=options.format if options.kind else known)
+    return Spool(name_of(_file_or_stream(piped.name)), prefix, options)
+
+
+def save_rest(source: PipeSource, path: str) -> None:
     import shutil
+
+    with open(path, "wb") as file:
+        shutil.copyfileobj(_Rest(source), file)
+
+
+def _from_spooled(source: PipeSource, spool: Spool, copy: Copy) -> Iterator[Streamed]:
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="mmfeat-") as folder:
-        path = os.path.join(folder, name_of(_file_or_stream(source.path)))
-        with open(path, "wb") as file:
-            shutil.copyfileobj(_Rest(source), file)
-        options = options._replace(format=options.format if options.kind else name, index_dir=folder)
-        yield from _from_store(f"scp{',p' * permissive}:{path}" if name == "scp" else path, options, copy)
+        save_rest(source, path := os.path.join(folder, spool.name))
+        yield from _from_store(spool.prefix + path, spool.options._replace(index_dir=folder), copy)
 
 
-def _from_pipe(
-    name: str, file: IO[bytes] | Cursor, specifier: Specifier, options: Options, copy: Copy
-) -> Iterator[Streamed]:
+def recognise(piped: Piped, file: IO[bytes] | Cursor) -> tuple[PipeSource, str | None]:
+    """The pipe's bytes, unzipped, and the name of their format unless they can be read as they arrive."""
+    name, _, specifier, options = piped
     source = PipeSource(name, file)
     if source.peek(0, 3) == gzipped.MAGIC:
         import gzip
@@ -142,18 +173,14 @@ def _from_pipe(
             known = "scp"
     # A wave is read from the pipe itself, since only there is an odd size in its header a placeholder.
     is_wave = known == "audio" and source.peek(0, 3) == b"RIF"
-    if options.segments or (known not in (None, "ark") and not is_wave):
-        yield from _from_spooled(source, known or "ark", specifier.permissive, options, copy)
-        return
-    if options.duplicates != "error" or options.keys != "record":
-        raise UsageError(
-            f"{name}: {option('duplicates')} and {option('keys')} need a file; a stream gives each record as it comes"
-        )
-    yield from _from_archive(source, options, copy)
+    return source, None if known == "ark" or is_wave else known
 
 
 def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Streamed]:
     name = source.path
+    if options.duplicates != "error" or options.keys != "record":
+        chosen = option("duplicates") if options.keys == "record" else either("keys=", "--key-by")
+        raise UsageError(f"{name}: {chosen} needs a file; a stream gives each record as it comes")
     hints = hints_for(_file_or_stream(name), options)
     count = 0
     try:
@@ -164,6 +191,10 @@ def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Stre
         if not options.salvage:
             raise (suggesting_salvage(error) if isinstance(error, TruncatedError) else error) from None
         warn(f"only the {count:,} records before the damage were read: {marked(error)}")
+
+
+def records_of_archive(source: Source, options: Options) -> Iterator[Record]:
+    return (record for _, record in _from_archive(source, options, _Arrived.as_record))
 
 
 @contextlib.contextmanager
@@ -214,7 +245,8 @@ def _is_archive(path: str, table: str | None, options: Options) -> bool:
     return table == "ark" or archive.sniff_arrays(head, 0)
 
 
-def values_of(source: Any, options: Options, copy: Copy) -> Iterator[Streamed]:
+def as_piped(source: Any, options: Options) -> Piped | None:
+    """None for what has to be opened as a store."""
     if hasattr(source, "read"):
         if isinstance(source, io.TextIOBase):
             if not hasattr(source, "buffer"):
@@ -222,8 +254,7 @@ def values_of(source: Any, options: Options, copy: Copy) -> Iterator[Streamed]:
             source = source.buffer
         name = getattr(source, "name", None)
         name = name if isinstance(name, str) and name else "the stream"
-        yield from _from_pipe(name, source, Specifier(None, name), options, copy)
-        return
+        return Piped(name, contextlib.nullcontext(source), Specifier(None, name), options)
     if isinstance(source, str | os.PathLike):
         # Only text that the caller typed is a specifier. A Path object or an existing name never runs.
         is_typed = isinstance(source, str) and not LOCAL.exists(source)
@@ -233,11 +264,21 @@ def values_of(source: Any, options: Options, copy: Copy) -> Iterator[Streamed]:
             is_stream(source) or _is_archive(location, specifier.table, options)
         ):
             salvage = options.salvage or (specifier.permissive and specifier.table == "ark")
-            with opened(location, options) as file:
-                name = "standard input" if location == "-" else location
-                yield from _from_pipe(name, file, specifier, options._replace(salvage=salvage), copy)
-            return
-    yield from _from_store(source, options, copy)
+            name = "standard input" if location == "-" else location
+            return Piped(name, opened(location, options), specifier, options._replace(salvage=salvage))
+    return None
+
+
+def values_of(source: Any, options: Options, copy: Copy) -> Iterator[Streamed]:
+    if (piped := as_piped(source, options)) is None:
+        yield from _from_store(source, options, copy)
+        return
+    with piped.file as file:
+        pipe, known = recognise(piped, file)
+        if known is None and not options.segments:
+            yield from _from_archive(pipe, piped.options, copy)
+        else:
+            yield from _from_spooled(pipe, spool_for(piped, known or "ark"), copy)
 
 
 def stream(source: Any, **options: Any) -> Iterator[tuple[str, Any]]:

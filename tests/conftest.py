@@ -54,6 +54,7 @@ def kaldi():
 
 
 def pytest_sessionfinish(session):
-    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    skipped = reporter and reporter.stats.get("skipped")
     if skipped and os.environ.get("MMFEAT_NO_SKIPS"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -120,6 +120,62 @@ def test_plots():
         assert image.imread("out.png")[..., :3].std() > 0.05
 
 
+@pytest.mark.parametrize(
+    ("cols", "shown"), [("1", "2.5\n-4.0\n"), ("-1", "2.5\n-4.0\n"), (":1", "1.0\n0.1\n")]
+)
+def test_show_chooses_columns(cols, shown):
+    assert output(f"show a.ark a --cols={cols}") == shown
+
+
+def drawn(monkeypatch, array, *flags):
+    """The first axes of the figure that `show --plot` saves."""
+    from mmfeat.cli import main
+
+    figures = []
+    figure_type = pytest.importorskip("matplotlib.figure").Figure
+    monkeypatch.setattr(figure_type, "savefig", lambda figure, *_, **__: figures.append(figure))
+    write_ark("p.ark", {"u": array})
+    assert main(["show", "p.ark", "u", "--plot", "out.png", *flags]) == 0
+    return figures[0].axes[0]
+
+
+def test_one_column_is_drawn_as_a_curve(monkeypatch):
+    array = reals(30, 8)
+    (curve,) = drawn(monkeypatch, array, "--cols", "5", "--rows", "10:").lines
+    assert curve.get_xydata().tolist() == [[row, array[row, 5]] for row in range(10, 30)]
+
+
+def test_a_column_of_another_scale_does_not_flatten_the_others(monkeypatch):
+    array = reals(30, 8)
+    array[:, 7] *= 1000
+    (image,) = drawn(monkeypatch, array).images
+    assert np.ptp(np.asarray(image.norm(image.get_array())), axis=1).min() > 0.9
+
+
+def test_columns_of_one_scale_are_drawn_as_they_are(monkeypatch):
+    array = reals(30, 8)
+    assert np.array_equal(drawn(monkeypatch, array).images[0].get_array(), array.T)
+
+
+@pytest.mark.parametrize(("lengths", "widths"), [((192, 192), {"192": 2}), ((5, 7), {})])
+def test_info_gives_embeddings_a_width(lengths, widths):
+    write_ark("x.ark", {f"u{i}": reals(length) for i, length in enumerate(lengths)})
+    assert json.loads(output("info x.ark --json"))["widths"] == widths
+
+
+def test_keys_with_slashes_become_subfolders():
+    write_ark("s.ark", {"spk/book/u": VALUES["a"]})
+    run("convert s.ark out/ --to npy")
+    assert np.array_equal(np.load("out/spk/book/u.npy"), VALUES["a"])
+
+
+@pytest.mark.parametrize("key", ["../u", "spk/../../u", "{here}/u"])
+def test_no_key_leads_outside_the_output(key):
+    write_ark("s.ark", {key.format(here=Path.cwd()): VALUES["a"]})
+    run("convert s.ark out/ --to npy", 1)
+    assert not list(Path().rglob("*.npy"))
+
+
 def test_cat_feeds_kaldi(kaldi):
     assert b.read_plain_ark(
         kaldi("copy-feats", "ark:-", "ark:-", stdin=run("cat a.scp --io pread a").stdout)

@@ -39,8 +39,13 @@ _raw = _matching(
 )
 _pin = _matching(_COLUMN + r"(\d+)", "183 or labels=60", lambda column, number: (column, int(number)))
 _range = _matching(r"(-?\d+)?:(-?\d+)?", "100:300", lambda *ends: slice(*(end and int(end) for end in ends)))
+_one_column = _matching(r"(-?\d+)", "60 or 0:60", lambda text: slice(int(text), int(text) + 1 or None))
 _count = _matching(r"([1-9]\d*)", "4", int)
 _seconds = _matching(r"(\d*\.?\d+)", "0.01", float)
+
+
+def _cols(text: str) -> slice:
+    return _range(text) if ":" in text else _one_column(text)
 
 
 def _json_object(text: str) -> dict[str, object]:
@@ -105,7 +110,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="mmfeat",
         description="Random access to Kaldi archives and other feature files, where they lie.",
-        epilog="A FILE may be an archive, an scp, a folder, a quoted glob, or ark:... or scp:...",
+        epilog="A FILE may be an archive, an scp, a folder, a quoted glob, or ark:... or scp:... "
+        "For convert, stats and cat it may also be - or 'ark:command |'.",
     )
     parser.add_argument("--version", action="version", version=f"mmfeat {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -149,7 +155,14 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         metavar="START:STOP",
         help="as a Python slice; --rows=-5: for the last five",
     )
-    add("--plot", metavar="PNG", help="draw features as a heat map, or a wave as a curve")
+    add(
+        "--cols",
+        type=_cols,
+        default=slice(None),
+        metavar="START:STOP",
+        help="as --rows, or one column's number",
+    )
+    add("--plot", metavar="PNG", help="draw features as a heat map, and a wave or a few columns as curves")
     add("--json", action="store_true", help="print one JSON object")
 
     add = command(
@@ -164,6 +177,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         corpus.convert,
         "feats.scp small.ark --scp small.scp --compress 2 --split 8 --jobs 8",
         "feats.scp npy/ --to npy",
+        "'ark:gunzip -c feats.ark.gz |' small.ark --compress 2",
         "train.lst out/train/ --raw inputs=float32,297 --raw labels=float32,67 --normalize train_cmvn.npz",
         workers=True,
     )

@@ -10,9 +10,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import opening
+from ..arriving import Arriving, one_pass
 from ..errors import Error, UsageError, printable, require
 from ..formats.listing import encode_key
+from ..specifiers import STANDARD_STREAM, read_specifier
 from ..store import Store
+from ..streaming import is_stream
 
 _OPTIONS = (
     "format",
@@ -41,6 +44,20 @@ def open_options(args: Namespace, column: str | None = None) -> dict[str, Any]:
 
 def open_store(args: Namespace, column: str | None = None) -> Store:
     return opening.open(args.files, **open_options(args, column))
+
+
+def is_piped(args: Namespace) -> bool:
+    return len(args.files) == 1 and is_stream(args.files[0])
+
+
+def open_for_one_pass(
+    args: Namespace, column: str | None = None
+) -> contextlib.AbstractContextManager[Store | Arriving]:
+    if not is_piped(args):
+        return contextlib.nullcontext(open_store(args, column))
+    if getattr(args, "keys", None) == read_specifier(args.files[0]).location == STANDARD_STREAM:
+        raise UsageError("the records and --keys cannot both come from standard input")
+    return one_pass(args.files[0], **open_options(args, column))
 
 
 def open_table(args: Namespace, path: str, **options: Any) -> Store:

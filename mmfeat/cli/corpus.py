@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 import mmfeat
 
 from .. import parallel
+from ..arriving import Arriving
 from ..atomic import writing_errors
 from ..errors import Message, UsageError, printable
 from ..formats.kaldi import records
@@ -25,9 +27,10 @@ from ..write.appending import Appender
 from ..write.destinations import Destination, destination, open_whole, refuse_existing
 from .common import (
     as_json,
+    is_piped,
     listed_keys,
+    open_for_one_pass,
     open_options,
-    open_store,
     open_table,
     workers,
     write_lines,
@@ -66,19 +69,34 @@ def _is_list(args: Namespace) -> bool:
     )
 
 
-def _columns(args: Namespace) -> dict[str | None, Store]:
-    """The input's store, or one for each column that a list has."""
-    if not _is_list(args):
-        return {args.column: open_store(args)}
-    stores: dict[str | None, Store] = {"inputs": open_store(args, "inputs")}
-    with contextlib.suppress(NoSuchColumn):
-        stores["labels"] = open_store(args, "labels")
-    return stores
+@contextlib.contextmanager
+def _columns(args: Namespace) -> Iterator[dict[str | None, Store | Arriving]]:
+    """The input's records, or those of each column that a list has."""
+    if _is_list(args) and is_piped(args):
+        raise UsageError("a list from a pipe gives one column; choose it with --column")
+    with contextlib.ExitStack() as stack:
+        first = "inputs" if _is_list(args) else args.column
+        stores = {first: stack.enter_context(open_for_one_pass(args, first))}
+        if _is_list(args):
+            with contextlib.suppress(NoSuchColumn):
+                stores["labels"] = stack.enter_context(open_for_one_pass(args, "labels"))
+        yield stores
 
 
-def _normalized(args: Namespace, store: Store) -> Store:
+def _headerless_form(store: Store | Arriving, dtype: str | None) -> tuple[str, int]:
+    """The dtype and width of a record that is not empty, which the others must share."""
+    if isinstance(store, Arriving):
+        model = store.first_with_rows()
+    else:
+        model = store.record(store.key_at(int(store.lengths.argmax()))) if len(store) else None
+    if model is None:
+        return dtype or "float32", 1
+    return dtype or model.dtype.name, model.shape[-1] if len(model.shape) > 1 else 1
+
+
+def _normalized(args: Namespace, store: Store | Arriving) -> Store | Arriving:
     saved = statistics.load(
-        args.normalize, store.index.options, functools.partial(open_table, args, root=args.root)
+        args.normalize, store.options, functools.partial(open_table, args, root=args.root)
     )
     return store.normalized(
         saved.stats, variance=saved.scales if args.variance is None else args.variance, by=args.by
@@ -89,7 +107,11 @@ def convert(args: Namespace) -> None:
     """Write the records in another format, compressed, split, normalised or in part."""
     if not args.normalize and (args.by or args.variance is not None):
         raise UsageError("--by and --variance go with --normalize")
-    stores = _columns(args)
+    with _columns(args) as stores:
+        _convert_columns(args, stores)
+
+
+def _convert_columns(args: Namespace, stores: dict[str | None, Store | Arriving]) -> None:
     as_tts = None not in stores and not args.column
     if as_tts and not (args.destination.endswith("/") or os.path.isdir(args.destination)):
         raise UsageError(
@@ -98,6 +120,8 @@ def convert(args: Namespace) -> None:
     keys = listed_keys(args.keys) if args.keys else None
     with workers(args) as executor:
         for column, store in stores.items():
+            # Keys are chosen first, so that the other records need no statistics.
+            store = store if keys is None else store.subset(keys)
             store = _normalized(args, store) if args.normalize else store
             path, suffix, to, dtype, raw = args.destination, args.suffix, args.to, args.dtype, None
             if as_tts:
@@ -106,14 +130,11 @@ def convert(args: Namespace) -> None:
                 if to == "headerless":
                     suffix, dtype = suffix or usual, dtype or "float32"
             if to == "headerless":
-                first = store.info(store.key_at(int(store.lengths.argmax()))) if len(store) else None
-                width = first.shape[-1] if first and len(first.shape) > 1 else 1
-                to, raw = "raw", (dtype or (first.dtype.name if first else "float32"), width)
+                to, raw = "raw", _headerless_form(store, dtype)
             how = {"scp": args.scp, "compress": args.compress, "text": args.text, "split": args.split}
             mmfeat.convert(
                 store,
                 path,
-                keys=keys,
                 format=to,
                 raw=raw,
                 suffix=suffix,
@@ -160,7 +181,11 @@ def _stats_destination(args: Namespace, columns: int) -> Destination | None:
 
 def stats(args: Namespace) -> None:
     """Compute each column's mean and deviation, globally or for each speaker."""
-    stores = _columns(args)
+    with _columns(args) as stores:
+        _stats_of_columns(args, stores)
+
+
+def _stats_of_columns(args: Namespace, stores: dict[str | None, Store | Arriving]) -> None:
     to = _stats_destination(args, len(stores))
     pins: dict[str | None, list[int]] = {column: [] for column in stores}
     for column, number in args.pin:

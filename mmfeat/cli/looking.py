@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..arriving import Arriving
 from ..errors import FormatError, UsageError
 from ..formats.codec import Codec
 from ..formats.kaldi.examples import Example
@@ -23,7 +24,7 @@ from ..record import Readable
 from ..selection import CHUNK
 from ..shapes import Shapes
 from ..store import Store
-from .common import as_json, listed_keys, open_store, require_keys, write_lines
+from .common import as_json, listed_keys, open_for_one_pass, open_store, require_keys, write_lines
 
 _USUAL_FRAME_SHIFT, _HTK_TIME_UNIT = 0.01, 1e-7
 _SPREAD = {"min": 0, "5%": 5, "median": 50, "95%": 95, "max": 100}
@@ -90,7 +91,12 @@ def _summary(store: Store, frame_shift: float | None) -> dict[str, Any]:
     index, shapes = store.index, _shapes(store)
     lengths, widths = shapes.lengths(), shapes.widths()
     numbers, codecs = shapes.entries["codec"] - 1, shapes.codecs
+    used = [codecs[number] for number in np.unique(numbers)]
     has_width = np.array([codec.ndim > 1 for codec in codecs], bool)[numbers]
+    # Vectors of reals that all have one length are embeddings, and that length is their width.
+    are_vectors = all(codec.ndim == 1 and codec.dtype.kind == "f" and not codec.is_audio for codec in used)
+    if are_vectors and len(store) and lengths.min() == lengths.max():
+        widths, has_width = lengths, lengths > 0
     seconds = _seconds(store, shapes, frame_shift)
     spread = np.percentile(lengths, list(_SPREAD.values()), method="nearest").tolist() if len(store) else []
     return {
@@ -200,11 +206,18 @@ def show(args: Namespace) -> None:
     about = store.info(args.key)
     if args.rows != slice(None) and not about.shape:
         raise UsageError(f"{args.key!r} is a {about.codec} record, which has no rows")
-    value = store[args.key] if args.rows == slice(None) else store[args.key, args.rows]
+    if args.cols != slice(None) and len(about.shape) < 2:
+        raise UsageError(f"{args.key!r} has the shape {about.shape}, so it has no columns; use --rows")
+    if args.cols != slice(None):
+        if not range(about.shape[-1])[args.cols]:
+            raise UsageError(f"--cols chooses none of the {about.shape[-1]} columns of {args.key!r}")
+        value = store[args.key, args.rows, ..., args.cols]
+    else:
+        value = store[args.key] if args.rows == slice(None) else store[args.key, args.rows]
     if args.plot:
         from .plotting import plot
 
-        plot(value, about, args.rows.indices(about.shape[0])[0] if about.shape else 0, args.plot)
+        plot(value, about, args.rows, args.cols, args.plot)
     elif args.json:
         fields = {"key": args.key, "shape": about.shape, "dtype": about.dtype.name, "codec": about.codec}
         write_lines([as_json(fields | about.meta | {"values": _plain(value)})])
@@ -215,17 +228,22 @@ def show(args: Namespace) -> None:
 
 def cat(args: Namespace) -> None:
     """Write records to standard output as a Kaldi archive."""
+    if args.text and args.compress:
+        raise UsageError("--text and --compress cannot go together")
+    with open_for_one_pass(args) as store:
+        if args.chosen or args.keys:
+            keys = args.chosen + (listed_keys(args.keys) if args.keys else [])
+            if isinstance(store, Store):
+                require_keys(store, keys)
+            store = store.subset(keys)
+        _write_archive(args, store)
+
+
+def _write_archive(args: Namespace, store: Store | Arriving) -> None:
     from ..write.appending import Appender
     from ..write.copying import StoredRun, archive_records
     from ..write.keys import archive_key
 
-    if args.text and args.compress:
-        raise UsageError("--text and --compress cannot go together")
-    store = open_store(args)
-    if args.chosen or args.keys:
-        keys = args.chosen + (listed_keys(args.keys) if args.keys else [])
-        require_keys(store, keys)
-        store = store.subset(keys)
     if sys.stdout.isatty() and not args.text:
         raise UsageError("an archive is binary; send it to a pipe or a file, or add --text")
     # A terminal gets each record through `write_lines`, which escapes what could control it.

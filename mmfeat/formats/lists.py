@@ -172,7 +172,7 @@ def _split_offsets(lines: _Lines, starts: np.ndarray, stops: np.ndarray) -> tupl
         reading &= digits < 10
         if not reading.any():
             break
-        offsets += (digits * reading) * np.int64(10**place)
+        offsets += (digits * reading).astype(np.int64) * 10**place
         colons -= reading
     found = (lines.data[colons] == ord(":")) & (colons < stops - 1) & (colons > starts)
     return np.where(found, offsets, KEYLESS), np.where(found, colons, stops)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from .. import kernels, opening, parallel
+from ..arriving import Arriving, one_pass
 from ..errors import FormatError, UsageError
 from ..moments import GroupedStats, Stats
 from ..options import Path, make_options
@@ -55,14 +56,17 @@ def _rows_of(record: Readable) -> tuple[str, Iterable[np.ndarray]]:
     ]
 
 
-def _one_by_one(store: Store) -> Iterator[tuple[str, np.ndarray]]:
+def _one_by_one(store: Store | Arriving) -> Iterator[tuple[str, np.ndarray]]:
     return ((key, piece) for key, pieces in store.read_each(_rows_of) for piece in pieces)
 
 
-def _pieces(shard: Store, by: Mapping[str, Any] | None) -> Iterator[tuple[str, str | None, np.ndarray]]:
+def _pieces(
+    shard: Store | Arriving, by: Mapping[str, Any] | None
+) -> Iterator[tuple[str, str | None, np.ndarray]]:
     """A key, its speaker, and rows of that record and perhaps of the speaker's next ones."""
-    for chunk in shard.chunks():
-        if (data := as_one_array(chunk)) is None:
+    chunks: Iterable[Store | Arriving] = shard.chunks() if isinstance(shard, Store) else [shard]
+    for chunk in chunks:
+        if isinstance(chunk, Arriving) or (data := as_one_array(chunk)) is None:
             yield from ((key, _speaker(by, key), rows) for key, rows in _one_by_one(chunk) if rows.size)
             continue
         keys, start = list(chunk), 0
@@ -73,7 +77,7 @@ def _pieces(shard: Store, by: Mapping[str, Any] | None) -> Iterator[tuple[str, s
             start = stop
 
 
-def _of_shard(by: Mapping[str, Any] | None, shard: Store) -> dict[Any, tuple[str, Stats]]:
+def _of_shard(by: Mapping[str, Any] | None, shard: Store | Arriving) -> dict[Any, tuple[str, Stats]]:
     accumulate = kernels.load("moments").accumulate
     groups: dict[Any, _Sums] = {}
     for key, group, values in _pieces(shard, by):
@@ -84,12 +88,19 @@ def _of_shard(by: Mapping[str, Any] | None, shard: Store) -> dict[Any, tuple[str
             raise _widths_differ(key, values.shape[1], sums.key, len(sums.origin))
         accumulate(values, sums.origin, sums.sums, sums.squares)
         sums.count += len(values)
+        # A pipe cannot be searched for the record afterwards.
+        if isinstance(shard, Arriving) and not np.isfinite(sums.squares).all():
+            raise _not_finite(key)
     if not all(np.isfinite(sums.squares).all() for sums in groups.values()):
         key = next((key for key, values in _one_by_one(shard) if not np.isfinite(values).all()), "a record")
-        raise FormatError(
-            f"{key!r} holds NaN or infinity, so there are no statistics; mmfeat verify lists them all"
-        )
+        raise _not_finite(key)
     return {group: (sums.key, sums.stats()) for group, sums in groups.items()}
+
+
+def _not_finite(key: str) -> FormatError:
+    return FormatError(
+        f"{key!r} holds NaN or infinity, so there are no statistics; mmfeat verify lists them all"
+    )
 
 
 def _widths_differ(key: str, width: int, other: str, other_width: int) -> UsageError:
@@ -112,23 +123,33 @@ def stats(source: Any, *, by: Any = None, executor: Executor | None = None, **op
     Parameters
     ----------
     source, **options
-        A store, or what `mmfeat.open` takes.
+        A store, or what `mmfeat.open` or `mmfeat.stream` takes. An archive from a pipe is read as it
+        arrives, in this process.
     by
         Each key's speaker, as a mapping or the path of a ``utt2spk``. The result is then a dict of `Stats`.
     executor
         Where to read the shards. The result does not depend on it.
     """
-    store = opening.as_store(source, **options)
-    by = None if by is None else as_table(by, store, "token")
+    with one_pass(source, **options) as store:
+        by = None if by is None else as_table(by, store, "token")
+        if isinstance(store, Arriving):
+            return _total([_of_shard(by, store)], by, store.name)
+        parts = parallel.run(functools.partial(_of_shard, by), shards_of(store), executor, "statistics")
+        return _total(parts, by, store.index.inputs.anchor)
+
+
+def _total(
+    parts: Iterable[dict[Any, tuple[str, Stats]]], by: Mapping[str, Any] | None, name: str
+) -> Stats | GroupedStats:
     totals: dict[Any, tuple[str, Stats]] = {}
-    for part in parallel.run(functools.partial(_of_shard, by), shards_of(store), executor, "statistics"):
+    for part in parts:
         for group, (key, more) in part.items():
             first, so_far = totals.get(group) or (key, Stats(0, more.mean, more.var))
             if len(more.mean) != len(so_far.mean):
                 raise _widths_differ(key, len(more.mean), first, len(so_far.mean))
             totals[group] = first, so_far + more
     if not totals:
-        raise UsageError(f"{store.index.inputs.anchor}: there are no rows to take statistics of")
+        raise UsageError(f"{name}: there are no rows to take statistics of")
     if by is None:
         return totals[None][1]
     grouped = GroupedStats({group: total for group, (_, total) in totals.items()})

@@ -115,20 +115,21 @@ class Source:
 
 
 class MemorySource(Source):
-    """Bytes that have no file, such as a command's output."""
+    """Bytes that have no file, such as a command's output. `base` is the offset of the first."""
 
-    def __init__(self, path: str, data: bytes) -> None:
+    def __init__(self, path: str, data: bytes, base: int = 0) -> None:
         self.path = path
-        self.size = len(data)
-        self._data = data
+        self.size = base + len(data)
+        self._data, self._base = data, base
 
     def read(self, start: int, stop: int) -> bytes:
-        return self.window(start, stop)[0][start:stop]
+        data, base = self.window(start, stop)
+        return data[start - base : stop - base]
 
     def window(self, start: int, stop: int) -> Window:
         if stop > self.size:
             raise self.overrun(stop)
-        return self._data, 0
+        return self._data, self._base
 
 
 class HeldSource(Source):

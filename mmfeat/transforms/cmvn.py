@@ -8,9 +8,9 @@ from .. import kernels
 from ..errors import UsageError
 from ..moments import Scaling, Stats
 from ..record import Readable
-from .base import Records, Transform, Transformed, is_store, real_dtype
-from .statistics import as_stats, stored_stats
-from .tables import PerKey
+from .base import OpensTables, Records, Transform, Transformed, is_store, real_dtype
+from .statistics import as_stats, load, stored_stats
+from .tables import PerKey, TableOrPath, as_table
 
 _MAX_CACHED_BYTES = 32 << 20
 # Narrow rows are normalised so many at a time, which makes the kernel's loop long enough for vectors.
@@ -73,3 +73,11 @@ class CMVN(Transform):
                 f"{record.key!r} has the shape {shape}, but the statistics are of {width} columns"
             )
         return _Normalized(record, dtype, scaling, is_one_row=len(shape) == 1 and not is_mono)
+
+
+def normalizer(given: object, variance: bool, by: TableOrPath | None, input: OpensTables) -> CMVN:
+    """The transform for the arguments of `Store.normalized`."""
+    stats = load(given, input.options, input.open_table).stats
+    by = getattr(stats, "by", None) if by is None else by
+    speakers = None if by is None else as_table(by, input, "token")
+    return CMVN(PerKey(stats, speakers, "statistics"), variance)

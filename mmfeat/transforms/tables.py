@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 from ..errors import MissingKeyError, UsageError, option
 from ..record import Value
-from .base import Records
+from .base import OpensTables, Records
 
 Table: TypeAlias = "Mapping[str, Any] | Records"
 TableOrPath: TypeAlias = "Mapping[str, Any] | Records | str | os.PathLike[str]"
 
 
-def as_table(given: TableOrPath, input: Records, format: str | None = None) -> Table:
+def as_table(given: TableOrPath, input: OpensTables, format: str | None = None) -> Table:
     if isinstance(given, str | os.PathLike):
         return input.open_table(given, format)
     if not isinstance(given, Mapping):

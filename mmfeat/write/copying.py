@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ..arriving import Arriving
 from ..errors import UsageError, marked
 from ..formats.codec import Codec, Encoded, Layout
 from ..formats.kaldi import matrix, records
@@ -90,14 +91,19 @@ def _stored_run(chunk: Store) -> StoredRun | None:
 
 
 def archive_records(
-    store: Store, compress: int | None, text: bool, dtype: DTypeLike | None = None
+    store: Store | Arriving, compress: int | None, text: bool, dtype: DTypeLike | None = None
 ) -> Iterator[StoredRun | tuple[str, Layout, list[Any]]]:
     """Every record for an archive: its key and `archive_record`, or many small ones together."""
+
+    def encoded(record: Readable) -> tuple[str, Layout, list[Any]]:
+        return record.key, *archive_record(record, compress, text, dtype)
+
+    if isinstance(store, Arriving):
+        yield from store.read_each(encoded)
+        return
     unchanged = compress is None and not text and dtype is None and not store.transforms
     for chunk in store.chunks():
         if unchanged and (run := _stored_run(chunk)) is not None:
             yield run
         else:
-            yield from chunk.read_each(
-                lambda record: (record.key, *archive_record(record, compress, text, dtype))
-            )
+            yield from chunk.read_each(encoded)
