@@ -25,6 +25,8 @@ def examples(page, language):
 
 @pytest.fixture
 def corpus():
+    os.makedirs("tests/data")  # The README's example runs in the root of a clone.
+    shutil.copy(b.DATA / "sample.ark", "tests/data")
     shutil.copy(b.DATA / "sample.ark", "corpus.ark")
     store = mmfeat.index("corpus.ark", scp="feats.scp")
     b.write_ark("ali.ark", {key: np.arange(len(value), dtype="i4") % 10 for key, value in store.items()})
@@ -71,7 +73,23 @@ def test_shell_examples(corpus, kaldi):
     assert Path("utt2num_frames").read_text() == "utt_001 48\nutt_002 78\nutt_003 28\n"
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\(([^)]+)", page.read_text("utf-8"))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
