@@ -82,7 +82,8 @@ def test_a_transform_gives_what_kaldi_gives(kaldi, feats, pipe, compressed):
     random = np.random.default_rng(0)
     for key, theirs in expected.items():
         whole = store[key]
-        assert_allclose(whole, theirs, rtol=1e-5, atol=1e-5, strict=True)
+        assert (whole.shape, whole.dtype) == (theirs.shape, theirs.dtype)
+        assert_allclose(whole, theirs, rtol=1e-5, atol=1e-5)
         for start, stop in np.sort(random.integers(0, len(whole) + 1, (20, 2))):
             assert_array_equal(store[key, start:stop], whole[start:stop])
     batch, lengths = pickle.loads(pickle.dumps(store)).batch(list(expected), starts=1, frames=40, dtype="f8")
