@@ -83,9 +83,8 @@ def make_options(**given: Any) -> Options:
             raise UsageError(
                 f"{option(name, given[name])} is unknown; choose from {', '.join(filter(None, choices))}"
             )
-    if (column := given.get("column")) is not None and not (
-        isinstance(column, str) and re.fullmatch(r"[^./\0][^/\0]{0,99}", column)
-    ):
+    column = given.get("column")
+    if column is not None and not (isinstance(column, str) and re.fullmatch(r"[^./\0][^/\0]{0,99}", column)):
         raise UsageError(f"{option('column', column)} is no column; give one such as 'fbank.npy' or 'labels'")
     if given.get("raw") is not None:
         given["raw"] = checked_raw(given["raw"])
@@ -104,7 +103,7 @@ def make_options(**given: Any) -> Options:
     return Options(cwd, **given)
 
 
-def absolute(path: Any, cwd: str) -> str:
+def absolute(path: Path, cwd: str) -> str:
     """`path` from `cwd`. Unlike abspath it keeps `..`, which means something else after a symlink. A URL stays."""
     text = os.fsdecode(path)
     if "\0" in text:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .errors import UsageError
 from .progress import Progress
@@ -14,7 +14,8 @@ from .storage.overlap import MAX_THREADS, overlapped
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-T = TypeVar("T")
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 _DEFAULT_THREADS = 4
 _MAX_SUBMITTED = 1024
@@ -22,18 +23,18 @@ _MAX_SUBMITTED = 1024
 _threads: int | None = None
 
 
-def _run_all(function: Callable[[Any], T], tasks: Sequence[Any]) -> list[T]:
+def _run_all(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
     return [function(task) for task in tasks]
 
 
 def run(
-    function: Callable[[Any], T],
-    tasks: Sequence[Any],
+    function: Callable[[Task], Result],
+    tasks: Sequence[Task],
     executor: Executor | None,
     label: str,
     *,
     overlap: bool = False,
-) -> Iterator[T]:
+) -> Iterator[Result]:
     """Yield `function(task)` in the tasks' order, so that a merge gives the same result anywhere.
 
     With `overlap` and no executor, tasks that wait for storage run side by side on threads.

@@ -397,7 +397,7 @@ class Store(Mapping[str, Value]):
 
     def missing(self, keys: Sequence[object], *, always_suggest: bool = False) -> MissingKeyError:
         key = keys[0]
-        message = f"{self.index.inputs.anchor}: no record has the key {key!r}"
+        message = f"{self.name}: no record has the key {key!r}"
         if not isinstance(key, str):
             message += "; keys are strings, and key_at(i) gives the one at a position"
         elif always_suggest or len(self.index.table) <= _MAX_SORTED_FOR_HINT:

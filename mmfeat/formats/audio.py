@@ -95,9 +95,8 @@ def _read_header(buffer: Buffer, pos: int, end: int) -> _WaveHeader:
         name, nbytes = struct.unpack_from(order + "4sI", buffer, at)
         at += 8
         if name == b"data" and fields:
-            return _WaveHeader(
-                order, at, nbytes, *struct.unpack_from(order + "I", buffer, start + 4), *fields
-            )
+            (riff_nbytes,) = struct.unpack_from(order + "I", buffer, start + 4)
+            return _WaveHeader(order, at, nbytes, riff_nbytes, *fields)
         if name == b"fmt " and 16 <= nbytes < MAX_HEADER:
             need(pos, at - pos + nbytes, end)
             fields = struct.unpack_from(order + "HHIIHH", buffer, at)

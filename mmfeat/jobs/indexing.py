@@ -72,8 +72,8 @@ def _scp_lines(store: Store) -> Iterator[bytes]:
     for rows in store.selection.chunks():
         entries = table.entries(rows)
         columns = (entries[name].tolist() for name in ("file", "offset", "key_distance"))
-        for key, file, offset, lead in zip(table.packed_keys(rows).split(b"\0"), *columns, strict=False):
-            if lead and (lead == len(key) + 1 or not has_members):
+        for key, file, offset, distance in zip(table.packed_keys(rows).split(b"\0"), *columns, strict=False):
+            if distance and (distance == len(key) + 1 or not has_members):
                 yield b"%s %s:%d\n" % (key, location(file, True), offset)
             elif key.split() == [key]:
                 yield b"%s %s\n" % (key, location(file, False))

@@ -35,9 +35,8 @@ class _Sums:
 
     def stats(self) -> Stats:
         shift = self.sums / self.count
-        return Stats(
-            self.count, self.origin + shift, np.maximum(self.squares / self.count - shift * shift, 0)
-        )
+        variance = np.maximum(self.squares / self.count - shift * shift, 0)
+        return Stats(self.count, self.origin + shift, variance)
 
 
 def _speaker(by: Mapping[str, Any] | None, key: str) -> str | None:
@@ -51,9 +50,9 @@ def _rows_of(record: Readable) -> tuple[str, Iterable[np.ndarray]]:
         raise UsageError(f"{record.key!r} is a {codec.name} record, which has no columns of numbers")
     if len(record.shape) > 1:
         return record.key, map(np.asarray, pieces_of(record))
-    return record.key, (piece[:, None] for piece in pieces_of(record)) if record.is_audio else [
-        read_array(record)
-    ]
+    if record.is_audio:
+        return record.key, (piece[:, None] for piece in pieces_of(record))
+    return record.key, [read_array(record)]
 
 
 def _one_by_one(store: Store | Arriving) -> Iterator[tuple[str, np.ndarray]]:
@@ -163,9 +162,8 @@ def load_stats(path: Path, **options: Any) -> Stats | GroupedStats:
     `options` are those of `mmfeat.open`. `column` chooses among the arrays of a speech synthesis recipe's npz.
     """
     given = make_options(**options)
-    found = statistics.load(
-        path, given, lambda file: opening.open_with(file, given._replace(column=None))
-    ).stats
+    of_table = given._replace(column=None)
+    found = statistics.load(path, given, lambda file: opening.open_with(file, of_table)).stats
     if isinstance(found, Stats):
         return found
     return GroupedStats(

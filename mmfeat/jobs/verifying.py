@@ -20,7 +20,7 @@ from ..indexing.sidecar import Sections
 from ..locator import Locator
 from ..opening import segmented
 from ..options import Options, make_options
-from ..record import Readable
+from ..record import Readable, Value
 from ..shapes import read_all_headers
 from ..store import Store
 from ..urls import child_of
@@ -49,16 +49,14 @@ class Problem(NamedTuple):
         return printable(self.message)
 
 
-def _is_finite(value: Any) -> bool:
+def _is_finite(value: Value) -> bool:
     if isinstance(value, Example):
         return all(_is_finite(member.features) for member in value.values())
     if isinstance(value, Sparse):
         value = value.data
-    return (
-        not isinstance(value, np.ndarray | np.generic)
-        or value.dtype.kind not in "fc"
-        or bool(np.isfinite(np.asarray(value)).all())
-    )
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "fc":
+        return True
+    return bool(np.isfinite(np.asarray(value)).all())
 
 
 def _note_width(widths: _Widths, width: int, count: int, keys: list[str]) -> None:
@@ -74,9 +72,8 @@ def _examine(record: Readable) -> tuple[Problem | None, int | None]:
     """What is wrong with a record, and its width if that should be the same as the others'."""
     stored, problem = record.stored, None
     if not all(map(_is_finite, pieces_of(record))):
-        problem = Problem(
-            "nonfinite", record.key, f"{stored.source.path}: {record.key!r} holds NaN or infinity"
-        )
+        message = f"{stored.source.path}: {record.key!r} holds NaN or infinity"
+        problem = Problem("nonfinite", record.key, message)
     has_width = len(record.shape) == 2 and record.length and not stored.codec.widths_vary
     return problem, record.shape[1] if has_width else None
 
@@ -100,7 +97,7 @@ def _duplicates(store: Store) -> Iterator[Problem]:
     if store.index.table.header.duplicates:
         for key, count in collections.Counter(iter(store)).items():
             if count > 1:
-                yield Problem("duplicate", key, f"{store.index.inputs.anchor}: {key!r} occurs {count} times")
+                yield Problem("duplicate", key, f"{store.name}: {key!r} occurs {count} times")
 
 
 def _odd_widths(anchor: str, widths: _Widths) -> Iterator[Problem]:
@@ -139,18 +136,16 @@ def _verify_store(
     duplicates = "all" if given.duplicates == "error" else given.duplicates
     try:
         inputs = find_inputs(texts, given)
-        index, faults = audited_index(
-            inputs, given._replace(salvage=True, duplicates=duplicates, thorough=True), executor
-        )
+        thorough = given._replace(salvage=True, duplicates=duplicates, thorough=True)
+        index, faults = audited_index(inputs, thorough, executor)
         index.check_options()
     except UsageError:
         raise
     except Error as error:
         if may_lack_column and isinstance(error, NoSuchColumn):
             return [], None
-        return [
-            Problem("missing" if isinstance(error, MissingFileError) else "damage", None, Message(error))
-        ], None
+        kind = "missing" if isinstance(error, MissingFileError) else "damage"
+        return [Problem(kind, None, Message(error))], None
     store = Store(Locator(texts, index))
     faults += audit_companions(index, lambda: _fresh_shapes(store.locator))
     problems = [Problem("sidecar", None, fault) for fault in faults]
@@ -168,18 +163,15 @@ def _unequal_lengths(inputs: Store, labels: Store) -> Iterator[Problem]:
     lengths = (store.read_each(lambda record: record.length, lambda *_: None) for store in (inputs, labels))
     for key, first, second in zip(inputs, *lengths, strict=True):
         if first != second and None not in (first, second):
-            message = (
-                f"{inputs.index.inputs.anchor}: {key!r} has {first} rows of inputs and {second} of labels"
-            )
+            message = f"{inputs.name}: {key!r} has {first} rows of inputs and {second} of labels"
             yield Problem("length", key, message)
 
 
 def _misfit_segments(recordings: Store | None, lines: Store | None) -> list[Problem]:
     if recordings is None or lines is None:
         return []
-    found = segmented(recordings, lines).read_each(
-        lambda record: None, lambda *failure: _unreadable(*failure)[0]
-    )
+    segments = segmented(recordings, lines)
+    found = segments.read_each(lambda record: None, lambda *failure: _unreadable(*failure)[0])
     return _once_per_file(list(filter(None, found)))
 
 

@@ -152,7 +152,9 @@ def parse(
     return text.parse(buffer, pos, end, final, kind)
 
 
-def parse_at(source: Source, offset: int, kind: str | None, *, alone: bool = False, keep: int = 0) -> Any:
+def parse_at(
+    source: Source, offset: int, kind: str | None, *, alone: bool = False, keep: int = 0
+) -> Layout | Readings:
     """`parse`, fetching as many bytes as it needs. The `keep` bytes before `offset` stay in the window."""
     wanted = source.first_read
     while True:

@@ -140,7 +140,8 @@ class Lists(Codec, family="lists"):
         ints, _ = _read_numbers(buffer, pos + 2, pos + nbytes)
         if (lists := _lists(ints, 1)) is None:
             raise Damage("is no longer a vector of vectors")
-        return split_lists(ints[lists[1]], lists[0][start : stop + 1].tolist())
+        bounds, is_item = lists
+        return split_lists(ints[is_item], bounds[start : stop + 1].tolist())
 
 
 class Posterior(Codec, family="posterior"):
@@ -164,11 +165,9 @@ class Posterior(Codec, family="posterior"):
 INTS = IntVector.of("ints", "<i4", 7, 1)
 PACKED_INTS = PackedInts.of("ints", "<i4", 7, 1)
 BOOL = Scalar.of("bool", "?", 2, 0)
-_INT, _FLOAT, _DOUBLE = (
-    Scalar.of("int", "<i4", 3, 0),
-    Scalar.of("real", "<f4", 3, 0),
-    Scalar.of("real", "<f8", 3, 0),
-)
+_INT = Scalar.of("int", "<i4", 3, 0)
+_FLOAT = Scalar.of("real", "<f4", 3, 0)
+_DOUBLE = Scalar.of("real", "<f8", 3, 0)
 _LISTS = Lists.of("lists", "O", 7, 1)
 _POSTERIOR = Posterior.of("posterior", "<f4", 7, 2)
 
@@ -232,7 +231,5 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool, kind: str | None) -> 
 def encode_ints(values: np.ndarray) -> Encoded:
     numbers = np.empty(len(values), _TAGGED_INT)
     numbers["tag"], numbers["value"] = 4, values
-    return Layout(INTS, 7 + numbers.nbytes, len(values)), [
-        b"\0B" + INT.pack(4, len(values)),
-        numbers.view(np.uint8),
-    ]
+    header = b"\0B" + INT.pack(4, len(values))
+    return Layout(INTS, 7 + numbers.nbytes, len(values)), [header, numbers.view(np.uint8)]
