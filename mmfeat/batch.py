@@ -137,7 +137,7 @@ def batch_of_run(
     locator: Locator, rows: np.ndarray, request: Request
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The same for many small records of one shape, read at once. None if they are not such."""
-    if request.starts is not None or (run := read_run(locator, rows)) is None or not run.is_one_array():
+    if request.starts is not None or (run := read_run(locator, rows, as_array=True)) is None:
         return None
     out, by_frames, _, (count,) = _plan([run.first], len(rows), request)
     np.copyto(

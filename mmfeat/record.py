@@ -177,7 +177,7 @@ class Record(NamedTuple):
         self.source.prefetch(self.offset - self.key_distance, self.offset + self.nbytes)
 
     def _check(self, front: bytes | bytearray) -> None:
-        """Every read passes its bytes from the stored key to the end of the header through here."""
+        """Hold the bytes from the stored key to the end of the header against the index."""
         if crc32(front) != self.header_crc or not front.startswith(self.stored_key):
             self.source.check()
             if self.discard_index is not None:
@@ -238,11 +238,8 @@ class Record(NamedTuple):
         return *self._fetch(), nbytes, self.rows, start
 
     def _read_straight_into(self, out: np.ndarray, start: int) -> None:
-        source, front_start, values_start = (
-            self.source,
-            self.offset - self.key_distance,
-            self.offset + self.codec.head,
-        )
+        source, offset = self.source, self.offset
+        front_start, values_start = offset - self.key_distance, offset + self.codec.head
         front = bytearray(values_start - front_start)
         if start:
             source.read_into(values_start + start * out.itemsize * math.prod(out.shape[1:]), [out])

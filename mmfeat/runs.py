@@ -22,7 +22,7 @@ MIN_RECORDS = 16
 """Fewer records are quicker one by one."""
 
 
-class Run(NamedTuple):
+class FetchedRun(NamedTuple):
     """Records whose bytes have been read, and whose keys and headers have been checked."""
 
     first: Record
@@ -32,21 +32,18 @@ class Run(NamedTuple):
     positions: np.ndarray
     """Where each record is in the buffer. Its key lies before it, as in its file."""
 
-    def is_one_array(self) -> bool:
-        """Whether all are plain and of one shape, so that `values` works."""
-        first, entries = self.first, self.entries
-        is_plain = first.codec.is_plain and not first.codec.has_meta and first.nbytes > first.codec.head
-        return is_plain and bool(((entries["rows"] == first.rows) & (entries["cols"] == first.cols)).all())
-
     def values(self) -> np.ndarray:
-        """A new array with one record in each row."""
+        """A new array with one record in each row. The run must have been read `as_array`."""
         first, head = self.first, self.first.codec.head
         nbytes = first.dtype.itemsize * int(np.prod(first.shape))
         return windows(self.buffer, self.positions + head, nbytes).view(first.dtype).reshape(-1, *first.shape)
 
 
-def read_run(locator: Locator, rows: Rows) -> Run | None:
-    """The records of some rows, if they are small, of one codec, and each just after its own key."""
+def read_run(locator: Locator, rows: Rows, *, as_array: bool = False) -> FetchedRun | None:
+    """The records of some rows, if they are small, of one codec, and each just after its own key.
+
+    With `as_array` they must also be plain and of one shape.
+    """
     table = locator.index.whole()
     if (
         len(rows) < MIN_RECORDS
@@ -60,12 +57,17 @@ def read_run(locator: Locator, rows: Rows) -> Run | None:
         first = locator.locate(table, row, table.entry(row), decode_key(name), name).stored
         if first.nbytes > SMALL_RECORD or not first.codec.header_decides or not first.stored_key:
             return None
-        return _read(locator, table, rows, first) if table is locator.index.table else None
+        return _read(locator, table, rows, first, as_array) if table is locator.index.table else None
     except Error:
         return None
 
 
-def _read(locator: Locator, table: Table, rows: Rows, first: Record) -> Run | None:
+def _is_one_array(first: Record, entries: np.ndarray) -> bool:
+    is_plain = first.codec.is_plain and not first.codec.has_meta and first.nbytes > first.codec.head
+    return is_plain and bool(((entries["rows"] == first.rows) & (entries["cols"] == first.cols)).all())
+
+
+def _read(locator: Locator, table: Table, rows: Rows, first: Record, as_array: bool) -> FetchedRun | None:
     entries, head, is_resolved = table.entries(rows).copy(), first.codec.head, table.header.resolved
     offsets, distances = entries["offset"], entries["key_nbytes"].astype(np.int64) + 1
     if not is_resolved:  # Each is taken to be like the first, which its header must then bear out.
@@ -73,6 +75,8 @@ def _read(locator: Locator, table: Table, rows: Rows, first: Record) -> Run | No
         entries["key_distance"] = distances
     unusual = (entries["codec"] != entries["codec"][0]) | (entries["key_distance"] != distances)
     if (unusual | (offsets < distances) | (entries["nbytes"] > SMALL_RECORD)).any():
+        return None
+    if as_array and not _is_one_array(first, entries):
         return None
     starts = np.maximum(offsets - distances - 1, 0)
     buffer, found = gather(
@@ -91,14 +95,18 @@ def _read(locator: Locator, table: Table, rows: Rows, first: Record) -> Run | No
         return None
     checksums = Strings(buffer, positions - distances, distances + head).checksums()
     if is_resolved:
-        return Run(first, entries, buffer, positions) if (checksums == entries["header_crc"]).all() else None
+        return (
+            FetchedRun(first, entries, buffer, positions)
+            if (checksums == entries["header_crc"]).all()
+            else None
+        )
     fronts = windows(buffer, positions - 1, 1 + head)
     if (fronts != fronts[0]).any() or not _are_whole_keys(
         locator, table, rows, entries, buffer, positions - distances
     ):
         return None
     entries["header_crc"] = checksums
-    return Run(first, entries, buffer, positions)
+    return FetchedRun(first, entries, buffer, positions)
 
 
 def _are_whole_keys(

@@ -389,8 +389,8 @@ class Store(Mapping[str, Value]):
     def copies(self, copy: Callable[[Readable], Value]) -> Iterator[tuple[str, Value]]:
         """Each key with `copy(record)`, which for a plain array must be that array, as the caller's own."""
         for chunk in self.chunks():
-            run = None if self.transforms else read_run(self.locator, chunk.selection.rows)
-            if run is not None and run.is_one_array() and run.first.dtype.isnative:
+            run = None if self.transforms else read_run(self.locator, chunk.selection.rows, as_array=True)
+            if run is not None and run.first.dtype.isnative:
                 yield from zip(chunk, map(np.ndarray.copy, run.values()), strict=True)
             else:
                 yield from zip(chunk, chunk.read_each(copy), strict=True)

@@ -27,7 +27,7 @@ from .errors import (
 from .formats import lists
 from .formats.codec import Layout
 from .formats.kaldi import archive
-from .formats.kaldi.archive import read_in_order
+from .formats.kaldi.archive import each_arriving
 from .indexing.scanning import hints_for
 from .opening import Skipped, open_every_line
 from .options import Options, absolute, make_options
@@ -71,7 +71,10 @@ class _Arrived:
             raise damage.at(*self._whence) from None
 
     def meta(self) -> dict[str, Any]:
-        return self.codec.meta(self._buffer, self._pos, *self._record[1:])
+        try:
+            return self.codec.meta(self._buffer, self._pos, *self._record[1:])
+        except Damage as damage:
+            raise damage.at(*self._whence) from None
 
     def stored_bytes(self) -> bytes:
         return self._buffer[self._pos : self._pos + self._record.nbytes]
@@ -184,7 +187,7 @@ def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Stre
     hints = hints_for(_file_or_stream(name), options)
     count = 0
     try:
-        for key, offset, record, buffer, pos in read_in_order(source, hints):
+        for key, offset, record, buffer, pos in each_arriving(source, hints):
             yield key, copy(_Arrived(record, buffer, pos, (name, offset, key)))
             count += 1
     except FormatError as error:

@@ -180,6 +180,8 @@ def test_any_other_file_system_of_fsspec():
     store = mmfeat.index(f"{url}/d/*.ark")
     assert holds(store)
     assert holds(mmfeat.open(f"file://{os.getcwd()}/a.ark"))
+    memory.pipe_file(f"{url}.ark", Path("a.ark").read_bytes())
+    assert holds(mmfeat.open(f"{url}.ark"))
     memory.pipe_file(f"{url}/d/a.ark", Path("a.ark").read_bytes()[:-1] + b"x")
     with pytest.raises(mmfeat.StaleIndexError):
         store["u05"]

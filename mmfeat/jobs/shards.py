@@ -23,8 +23,8 @@ def shards_of(store: Store) -> list[Store]:
 
 def as_one_array(chunk: Store) -> np.ndarray | None:
     """All of a chunk's records, one in each row, if they are small vectors or matrices of reals, of one shape."""
-    run = None if chunk.transforms else read_run(chunk.locator, chunk.selection.rows)
-    if run is None or not run.is_one_array() or run.first.codec.kind not in ("matrix", "vector"):
+    run = None if chunk.transforms else read_run(chunk.locator, chunk.selection.rows, as_array=True)
+    if run is None or run.first.codec.kind not in ("matrix", "vector"):
         return None
     return run.values()
 

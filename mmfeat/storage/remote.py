@@ -174,7 +174,9 @@ class RemoteStorage:
         return self.is_file(path) or self.is_folder(path)
 
     def is_file(self, path: str) -> bool:
-        is_name = not path.endswith("/") and path != origin_of(path) and "*" not in without_query(path)
+        # After other schemes, such as memory://, the first name may be a file's.
+        is_host_or_bucket = path == origin_of(path) and path.startswith(("http", "s3"))
+        is_name = not (path.endswith("/") or is_host_or_bucket or "*" in without_query(path))
         return is_name and self.look(path) is not None
 
     def is_folder(self, path: str) -> bool:

@@ -1,7 +1,7 @@
 """Kaldi archives and tables (``util/kaldi-table-inl.h``): a key, a space and a record, to the end of the file.
 
 There is no header, count or length, and text and binary records may alternate. A keyless file is one
-record with no key; it takes the file's stem. `scan` lists a file's records and `read_in_order` hands on a
+record with no key; it takes the file's stem. `scan` lists a file's records and `each_arriving` hands on a
 stream's, both as the `Scanner` finds them.
 """
 
@@ -165,7 +165,7 @@ def _release(
     held.clear()
 
 
-def read_in_order(source: Source, hints: Hints) -> Iterator[Streamed]:
+def each_arriving(source: Source, hints: Hints) -> Iterator[Streamed]:
     """An archive's records as they arrive, with no index.
 
     Records of doubtful kind are held back until later ones settle it, or a thousand have not.
