@@ -204,5 +204,7 @@ def test_a_mutated_file_gives_values_or_our_error(case, data):
         store = mmfeat.open(case.write(mutated), **case.options)
         for key, value in store.items():
             assert getattr(value, "shape", None) in (None, store.info(key).shape)
+    except mmfeat.MissingExtraError:
+        pass  # A mutated wave may claim a coding that needs the audio extra.
     except mmfeat.Error as error:
         assert case.name in str(error) and str(error).isprintable()

@@ -45,6 +45,7 @@ def test_ctrl_c_while_kernels_load_breaks_nothing():
 
 def test_a_fork_while_kernels_load_hangs_nothing():
     code = """
+        import logging  # It has a fork hook of its own, whose lock numba needs.
         loading = threading.Event()
         disturb = loading.set
         threading.Thread(target=store.read, args=["utt_001"]).start()

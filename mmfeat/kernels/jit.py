@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging  # noqa: F401
 import os
 import signal
 import threading
@@ -26,6 +27,8 @@ def _unlock_in_child() -> None:
 
 
 # A child that was forked in the middle of loading would wait for ever for numba's and Python's locks.
+# The hook registered last runs first, so `logging` is imported above. Otherwise a fork would hold logging's
+# lock while it waits here for numba, whose import needs that lock.
 os.register_at_fork(
     before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_unlock_in_child
 )
