@@ -65,6 +65,10 @@ class Store(Mapping[str, Value]):
         recipe = self._recipe or self.locator.recipe(None if self._subset is None else self._subset.rows)
         return Store, (recipe, self._subset, self.transforms)
 
+    def __deepcopy__(self, memo: object) -> Store:
+        # Nothing in a store changes, so a copy shares its files. That also keeps a temporary file alive.
+        return Store(self._recipe or self.locator, self._subset, self.transforms)
+
     def close(self) -> None:
         """Let go of the files. Views, subsets and lazy arrays that were handed out stay valid."""
         self.release()

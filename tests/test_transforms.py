@@ -1,5 +1,7 @@
 """Every transform against Kaldi's program, whole and in crops; and mapped stores as stores."""
 
+import copy
+import gc
 import json
 import pickle
 import threading
@@ -273,3 +275,15 @@ def test_a_set_of_tokens_is_numbered_alike_in_every_process(feats):
 def test_a_set_of_keys_keeps_the_stores_order(feats):
     backwards = list(FEATS)[::-1]
     assert list(feats.subset(backwards).subset(set(backwards[1:]))) == backwards[1:]
+
+
+def test_speakers_may_be_numbers(feats):
+    by_speaker = {0: mmfeat.stats(feats.subset(["u9"])), 1: mmfeat.stats(feats.subset(["u31"]))}
+    normalized = feats.subset(["u9", "u31"]).normalized(by_speaker, by={"u9": 0, "u31": 1}, variance=False)
+    assert_allclose(normalized["u31"], FEATS["u31"] - FEATS["u31"].mean(0), atol=1e-5)
+
+
+def test_a_copy_of_a_store_over_a_mapping_outlives_it():
+    copied = copy.deepcopy(mmfeat.join(feats=FEATS))
+    gc.collect()
+    assert_array_equal(copied["u9"]["feats"], FEATS["u9"])

@@ -32,6 +32,8 @@ class PerKey:
     """One value for all keys, or a table with one for each key or, with `by`, for each speaker."""
 
     def __init__(self, values: Value, by: Table | None, what: str) -> None:
+        if isinstance(values, dict):  # Speakers may be numbers, and are looked up as text.
+            values = {str(name): value for name, value in values.items()}
         self.values, self._by, self._what = values, by, what
         self._is_table = isinstance(values, Mapping)
         if by is not None and not self._is_table:
