@@ -41,6 +41,8 @@ MEASURE = """
 )
 @pytest.mark.parametrize("io", ["auto", "mmap", "pread"])
 def test_cold_reads_fetch_little_more_than_is_wanted(expression, io, wanted):
+    if io == "mmap" and not hasattr(os, "RWF_NOWAIT"):
+        pytest.skip("this build of Python cannot ask whether a page is cached")
     records = {"warm-up": b.compressed_record(1, 9, 2)[0]} | dict.fromkeys(
         (f"u{i}" for i in range(200)), reals(900, 80)
     )
