@@ -27,8 +27,10 @@ def prepare() -> None:
     gc.freeze()
 
 
-def _measure(row: Row, effort: timing.Effort, parent: Connection) -> None:
+def _measure(row: Row, effort: timing.Effort, threads: int, parent: Connection) -> None:
     timing.effort = effort
+    # A row stands for a user's main process, but mmfeat takes any child for a worker and gives it one thread.
+    mmfeat.set_threads(threads)
     try:
         parent.send(Outcome(row.measure()))
     except Exception as error:
@@ -40,7 +42,7 @@ def run(row: Row, *, smoke: bool) -> Outcome:
     effort = timing.SMOKE if smoke else timing.THOROUGH if row.goal or row.lead else timing.BRIEF
     context, began = multiprocessing.get_context("fork"), time.perf_counter()
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_measure, args=(row, effort, sender))
+    child = context.Process(target=_measure, args=(row, effort, mmfeat.get_threads(), sender))
     child.start()
     child.join()
     outcome = (

@@ -118,8 +118,11 @@ def fill_batch(
         if count < frames:
             by_frames[i, count:] = pad
 
-    def fill_part(part: slice) -> None:
-        for _ in overlapped(fill_one, range(len(records))[part], at_once=locator.is_remote, nbytes=nbytes):
+    # Threads take records as they come to them, since one may start late.
+    unfilled = iter(range(len(records)))
+
+    def fill_some(_part: slice) -> None:
+        for _ in overlapped(fill_one, unfilled, at_once=locator.is_remote, nbytes=nbytes):
             pass
 
     def nbytes(i: int) -> int:
@@ -129,7 +132,7 @@ def fill_batch(
         fill_one(0)
     else:
         threads = min(len(records), out.nbytes // _BYTES_PER_THREAD)
-        in_parts(fill_part, len(records), min(threads, parallel.get_threads()) if threads > 1 else 1)
+        in_parts(fill_some, len(records), min(threads, parallel.get_threads()) if threads > 1 else 1)
     return out, np.array(counts, np.int64)
 
 

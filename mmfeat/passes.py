@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -29,6 +30,8 @@ _MARGIN = 128
 
 def _stretches(entries: np.ndarray, near: int) -> list[tuple[int, int, int]]:
     """Cut entries into stretches that lie together in one file: their first, their end, and their bytes."""
+    if min(known_sizes := entries["nbytes"].tolist()) > _NEIGHBOURS * near:  # Then none lie together.
+        return [(i, i + 1, nbytes) for i, nbytes in enumerate(known_sizes)]
     offsets, files = entries["offset"], entries["file"]
     steps = np.diff(offsets)
     follows = (files[1:] == files[:-1]) & (steps >= 0) & (offsets[:-1] >= 0)
@@ -44,7 +47,7 @@ def _stretches(entries: np.ndarray, near: int) -> list[tuple[int, int, int]]:
 
 
 def fetch_ahead(locator: Locator, rows: np.ndarray) -> None:
-    """Start the requests that reading those rows of remote files will make, in any order, and do not wait."""
+    """Start the requests that reading those rows will make, in any order, and do not wait."""
     table, near = locator.index.whole(), locator.near
     rows = rows[np.lexsort((table.rows["offset"][rows], table.rows["file"][rows]))]
     entries, following = table.entries(rows), table.entries(np.minimum(rows + 1, len(table) - 1))
@@ -57,13 +60,24 @@ def fetch_ahead(locator: Locator, rows: np.ndarray) -> None:
     blocks = offsets // (_STRETCH * near)
     joins = (np.diff(files) == 0) & (np.diff(blocks) == 0) & (starts[1:] - stops[:-1] <= _NEIGHBOURS * near)
     firsts = np.append(0, np.flatnonzero(~joins) + 1)
-    needed = np.unique(files).tolist()
-    sources = dict(zip(needed, overlapped(locator.archives.open, needed), strict=True))
+    sources = locator.archives.sources
+    for _ in overlapped(locator.archives.open, set(files.tolist()) - sources.keys(), at_once=True):
+        pass
     # A stretch of lines is read on past its last one, whose size is a guess.
     stops[1:][joins & (entries["codec"][1:] == 0)] += _USUAL_SIZE
     ends = np.maximum.reduceat(stops, firsts)
     for file, start, stop in zip(files[firsts].tolist(), starts[firsts].tolist(), ends.tolist(), strict=True):
         sources[file].prefetch(start, stop)
+
+
+def fetch_ahead_if_cold(locator: Locator, rows: np.ndarray) -> None:
+    """Ask for all the records at once, if the first is not cached. That spares the wait that would show it."""
+    if locator.runs_commands or locator.is_remote:
+        return
+    entry = locator.index.whole().entry(int(rows[0]))
+    with contextlib.suppress(Error):  # Each record will meet the error itself, and name its key.
+        if locator.archives.open(entry.file).is_worth_prefetching(max(0, entry.offset) + entry.nbytes // 2):
+            fetch_ahead(locator, rows)
 
 
 def read_in_order(

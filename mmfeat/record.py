@@ -123,7 +123,7 @@ class Record(NamedTuple):
         codec, nbytes, rows, count = self.codec, self.nbytes, self.rows, stop - start
         if copy and nbytes >= _DIRECT_FROM and codec.is_plain and codec.dtype.isnative:
             out = np.empty(codec.shape(count, self.cols), codec.dtype)
-            self.fill(out, start)
+            self._read_straight_into(out, start)
             return out
         if codec.is_view and not copy and (buffer := self.source.map()) is not None:
             self._prepare_view(buffer, start, stop)
@@ -142,8 +142,8 @@ class Record(NamedTuple):
         """With `left`, the columns start there, and `out` may have fewer than the record has."""
         codec, nbytes, rows, count = self.codec, self.nbytes, self.rows, len(out)
         if (
-            nbytes >= _DIRECT_FROM
-            and codec.is_plain
+            codec.is_plain
+            and nbytes >= _DIRECT_FROM
             and out.dtype == codec.dtype
             and out.shape[1:] == self.shape[1:]
         ):
@@ -257,10 +257,14 @@ class Record(NamedTuple):
             raise source.overrun(offset + nbytes)
         if nbytes <= SMALL_RECORD:  # The caller is about to touch this very page.
             return self._check(mapped[offset - self.key_distance : offset + codec.head])
-        first, length = 0, nbytes
-        if stop - start < self.rows and (spans := codec.spans(nbytes, self.rows, self.cols, start, stop)):
+        front, first, length = offset - self.key_distance, 0, nbytes
+        if stop - start == self.rows:
+            # The header's page is shared with a neighbour, so the next one tells if the record is cached.
+            if cached := source.read_if_cached(front, ((offset + codec.head) | (PAGE - 1)) + 2):
+                return self._check(cached[: self.key_distance + codec.head])
+        elif spans := codec.spans(nbytes, self.rows, self.cols, start, stop):
             _, first, length, stride, count = spans
             length += stride * (count - 1)
         if 0 < length <= _MAX_PREFETCHED_VIEW:
             source.prefetch(offset + first, offset + first + length)
-        return self._check(source.read(offset - self.key_distance, offset + codec.head))
+        return self._check(source.read(front, offset + codec.head))

@@ -91,7 +91,7 @@ def _read(locator: Locator, table: Table, rows: Rows, first: Record, as_array: b
     positions = found + offsets - starts
     if table is not locator.index.table:
         return None
-    if Strings(buffer, positions - distances, distances - 1).packed() != table.key_strings(entries).packed():
+    if not Strings(buffer, positions - distances, distances - 1).same_as(table.key_strings(entries)):
         return None
     checksums = Strings(buffer, positions - distances, distances + head).checksums()
     if is_resolved:

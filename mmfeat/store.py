@@ -21,7 +21,7 @@ from .indexing.table import Entry, Rows, Table
 from .locator import Locator, Recipe
 from .options import Options, Path
 from .outputs import read_array
-from .passes import fetch_ahead, read_in_order
+from .passes import fetch_ahead, fetch_ahead_if_cold, read_in_order
 from .record import Readable, Value, frozen
 from .runs import read_run
 from .selection import Selection
@@ -378,6 +378,9 @@ class Store(Mapping[str, Value]):
             raise UsageError("a batch needs at least one key")
         if not self.transforms and (batch := batch_of_run(self.locator, rows, request)) is not None:
             return batch
+        wants_whole_records = request.frames is None and request.starts is None
+        if wants_whole_records and not self.transforms and self.index.table.ranges is None:
+            fetch_ahead_if_cold(self.locator, rows)
         return fill_batch(self.locator, self.records_at(rows), request)
 
     def read_each(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -62,6 +63,11 @@ def statistics() -> Result:
     return whole_job(lambda: mmfeat.stats(scp).to_cmvn(), {"compute-cmvn-stats": theirs}, per=data.UTTERANCES)
 
 
+def on_one_thread(measure: Callable[[], Result]) -> Result:
+    mmfeat.set_threads(1)
+    return measure()
+
+
 def batches_against_lmdb() -> Result:
     lmdb, scp = rivals.opener("LMDB", utterances("FM")), data.indexed(utterances("FM"))
     lengths = races.lengths_of(scp)
@@ -107,6 +113,14 @@ add(
     20,
     lead="Batches of 32 CM utterances",
     headline=True,
+)
+add(
+    "`batch` of 1,024 embeddings, on one thread as in a loader's worker",
+    partial(on_one_thread, lambda: races.embedding_batches(data.indexed(embeddings()), 1024)),
+)
+add(
+    "`batch` of 32 CM utterances, on one thread",
+    partial(on_one_thread, lambda: races.padded_batches(utterances("CM"))),
 )
 add(
     "`batch` of 32 FM utterances, against LMDB",

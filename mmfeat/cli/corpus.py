@@ -51,8 +51,11 @@ def index(args: Namespace) -> None:
         if len(args.files) == 1:
             counts = [len(mmfeat.index(args.files[0], executor=executor, **options))]
         else:
-            files = [os.path.abspath(file) if os.path.exists(file) else file for file in args.files]
-            counts = list(parallel.run(functools.partial(_index_one, options), files, executor, "indexing"))
+            files = args.files
+            if executor is not None:  # Its workers may have another working directory.
+                files = [os.path.abspath(file) if os.path.exists(file) else file for file in files]
+            index_one = functools.partial(_index_one, options)
+            counts = list(parallel.run(index_one, files, executor, "indexing", overlap=True))
     if args.scp:
         mmfeat.index(args.files, scp=args.scp, **options)
     if sys.stderr.isatty():

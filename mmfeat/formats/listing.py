@@ -64,6 +64,9 @@ class Hints(NamedTuple):
     column: str | None = None
 
 
+_new = tuple.__new__  # A named tuple's own constructor would take longer than the rest of `add`.
+
+
 class _Pending(NamedTuple):
     """The arguments of a call of `Listing.add`."""
 
@@ -127,8 +130,9 @@ class Listing:
     def add(
         self, key: bytes, offset: int, layout: Layout, header_crc: int, key_distance: int = 0, file: int = 0
     ) -> None:
-        self.number(layout.codec)
-        self._pending.append(_Pending(key, offset, layout, header_crc, key_distance, file))
+        if layout.codec not in self.codecs:
+            self.number(layout.codec)
+        self._pending.append(_new(_Pending, (key, offset, layout, header_crc, key_distance, file)))
         self.count += 1
         if self.progress is not None:
             self.progress(offset)

@@ -64,6 +64,12 @@ class Strings:
             crcs ^= _pair_table(2 * place).take(pairs, mode="wrap")
         return crcs
 
+    def same_as(self, other: Strings) -> bool:
+        """Whether each equals its counterpart, which must be of the same size."""
+        if self._pieces is not None:
+            return self._pieces == other._pieces
+        return self._grid.tobytes() == other._grid.tobytes()
+
     def packed(self) -> bytes:
         """All of them, each ending with a NUL. They must hold none themselves."""
         if self._pieces is not None:

@@ -34,12 +34,12 @@ _PAX_THAT_MATTERS = re.compile(rb" (?:path=|size=|GNU\.sparse\.)")
 
 def _number(field: bytes) -> int:
     """Negative if the field is no number."""
-    if field[0] == 0x80:
-        return int.from_bytes(field[1:])
     try:
-        return int(field.partition(b"\0")[0].strip() or b"0", 8)
+        return int(field.partition(b"\0")[0], 8)
     except ValueError:
-        return -1
+        if field[0] == 0x80:
+            return int.from_bytes(field[1:])
+        return -1 if field.partition(b"\0")[0].strip() else 0
 
 
 def _has_its_checksum(header: bytes) -> bool:

@@ -39,14 +39,14 @@ class Moment(NamedTuple):
     versions: np.ndarray
 
 
-def open_target(path: str, known: Version | None, options: Options) -> Source:
+def open_target(path: str, known: Version | None, options: Options, plain: Version | None = None) -> Source:
     """Open a file that a list names. A large gzip file keeps its checkpoints in a sidecar of its own."""
 
     def saved(version: Version) -> Checkpoints | None:
         index = own_index(path, version, options) if version.size > _SMALL_GZIP else None
         return None if index is None or index.damage() else index.file(0).gzip
 
-    source = open_content(path, known, options, saved)
+    source = open_content(path, known, options, saved, plain=plain)
     if source.damage and not options.salvage:
         raise FormatError(source.damage)
     return source
@@ -142,7 +142,8 @@ class Archives:
             if is_url(path):
                 source = self._open_object(file, path, None if state == _UNKNOWN else seen)
             else:
-                source = open_target(path, seen if state == _READ else file.version, options)
+                plain = file.version if file.gzip is None else None
+                source = open_target(path, seen if state == _READ else file.version, options, plain)
         except MissingFileError:
             if state != _UNKNOWN:
                 raise changed(path, exists=False) from None

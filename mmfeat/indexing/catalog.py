@@ -19,7 +19,7 @@ from ..formats.listing import decode_key
 from ..options import Options
 from ..storage.overlap import overlapped
 from ..storage.storages import Storages
-from ..storage.version import Version
+from ..storage.version import Version, current_stamp
 from ..urls import is_url, without_query
 from . import sidecar as sidecars
 from .files import VERSION_FIELDS, Role, same_content
@@ -89,7 +89,11 @@ class Catalog:
         costs = np.where(is_list, files["size"], _BYTES_PER_OPEN)
         # After a corpus has been copied, each file's stamp differs, and its digest has to be compared.
         may_be_restamped = costs.sum() > _RESTAMP_FROM and not self._is_remote
-        restamped = self.companion(table, "stamps") if may_be_restamped else None
+        costliest = int(costs.argmax())
+        is_restamped = (
+            may_be_restamped and current_stamp(self.inputs.path(costliest)) != files["stamp"][costliest]
+        )
+        restamped = self.companion(table, "stamps") if is_restamped else None
         if restamped and len(stamps := restamped.array("stamps", "<i8")) == len(files):
             files = files.copy()
             files["stamp"] = stamps
@@ -142,16 +146,20 @@ class Catalog:
             except Error:  # The store is read-only, and the sidecar stays in the user's cache.
                 return
 
-    def _paths(self) -> Iterator[str]:
+    def _paths(self) -> Iterator[tuple[int, str]]:
+        """For each place, the usual name there as number 0, and the name for these options as number 1."""
         places = [sidecars.places(name, self.options.index_dir) for name in self._names]
         for paths in zip(*places, strict=True):
-            yield from paths
+            yield from enumerate(paths)
         if self._is_shared():
-            yield from self._names
+            yield from enumerate(self._names)
 
     def find(self) -> Finding:
         finding = Finding("missing")
-        for path in self._paths():
+        for number, path in self._paths():
+            # The second name is given only when the usual one is taken, and on a mount each look is a request.
+            if number and finding.state == "missing":
+                continue
             try:
                 if (sidecar := self._download(path) if is_url(path) else self._load(path)) is None:
                     continue

@@ -42,9 +42,16 @@ def open_content(
     known: Version | None,
     options: Options,
     saved: Callable[[Version], Checkpoints | None] | None = None,
+    *,
+    plain: Version | None = None,
 ) -> Source:
-    """A source of the file's content, inflated if it is gzip. `saved` gives checkpoints made earlier."""
+    """A source of the file's content, inflated if it is gzip.
+
+    `saved` gives checkpoints made earlier, and `plain` is a version that is known not to be gzip.
+    """
     source = options.storage(path).open(path, known, options.io)
+    if plain is not None and source.version.same_content(plain):
+        return source
     named_gzip = name_of(path).lower().endswith(".gz")
     # Among many raw files, some begin with any three given bytes.
     if named_gzip or options.raw is None:

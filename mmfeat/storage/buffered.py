@@ -41,8 +41,9 @@ class Buffered(Source):
         self._source.check()
 
     def ahead(self, start: int, nbytes: int) -> Window:
-        end, stop = self._base + len(self._buffer), min(self.size, start + nbytes)
-        if start < self._base or stop > end:
+        end, stop = self._base + len(self._buffer), start + nbytes
+        if start < self._base or (stop > end and end < self.size):
+            stop = stop if stop < self.size else self.size
             if self._longest_hop_to_read and self._base <= start < end + self._longest_hop_to_read:
                 self._read_on(start, stop)
             else:
@@ -51,13 +52,15 @@ class Buffered(Source):
 
     def _hop(self, start: int, stop: int, *, is_near: bool) -> None:
         self._pieces = None
-        self._step = min(2 * self._step, _PIECE // 4) if is_near else PAGE
-        stop = min(self.size, stop + max(self._step, min(stop - start, _PIECE) // 4))
+        self._step = more = min(2 * self._step, _PIECE // 4) if is_near else PAGE
+        if stop - start > 4 * more:
+            more = max(more, min(stop - start, _PIECE) // 4)
+        stop = stop + more if stop + more < self.size else self.size
         self._timer.start()
         self._buffer, self._base = self._source.read(start, stop), start
-        self._longest_hop_to_read = max(
-            self._timer.waited(stop - start) * _BYTES_PER_SECOND, _PIECE * self._source.is_remote
-        )
+        self._longest_hop_to_read = self._timer.waited(stop - start) * _BYTES_PER_SECOND
+        if self._source.is_remote:
+            self._longest_hop_to_read = max(self._longest_hop_to_read, _PIECE)
 
     def _read_on(self, start: int, stop: int) -> None:
         source, end = self._source, self._base + len(self._buffer)

@@ -29,7 +29,8 @@ def gather(
     at_once: bool = False,
 ) -> tuple[bytearray, np.ndarray]:
     """A buffer with every range, and where each starts in it. Ranges up to `near` apart share a request."""
-    order = np.lexsort((starts, files))
+    order = starts.argsort()  # With the next line, several times faster than `lexsort`.
+    order = order[files[order].argsort(kind="stable")]
     files, starts, stops = files[order], starts[order], stops[order]
     begins_request = np.ones(len(order), bool)
     begins_request[1:] = (

@@ -140,6 +140,8 @@ class FileSource(Source):
         done = read_ranges(file.fd, starts, sizes, memory, positions, PATIENCE, PATIENCE_PER_BYTE)
         if done < len(starts):  # A read has waited or failed.
             starts, sizes, positions = starts[done:], sizes[done:], positions[done:]
+            for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True):
+                self.prefetch(start, stop)
 
             def read_part(part: slice) -> None:
                 ranges = starts[part], sizes[part], memory, positions[part]
@@ -172,6 +174,17 @@ class FileSource(Source):
             return None if _NO_WAIT is None else bool(preadv(file.fd, [bytearray(1)], offset, _NO_WAIT))
         except OSError as error:
             return False if error.errno == errno.EAGAIN else None
+
+    def read_if_cached(self, start: int, stop: int) -> bytearray | None:
+        file, data = self._file or self._reopen(), bytearray(stop - start)
+        try:
+            return data if _NO_WAIT and preadv(file.fd, [data], start, _NO_WAIT) == len(data) else None
+        except OSError:
+            return None
+
+    def is_worth_prefetching(self, offset: int) -> bool:
+        # A file system that cannot tell is most likely on a network. A Python that cannot ask says nothing.
+        return _NO_WAIT is not None and not self._is_cached(offset)
 
     def prefetch(self, start: int, stop: int) -> None:
         # Asking for cached pages costs more than a whole view does. The middle one tells if they are cached,

@@ -171,5 +171,11 @@ def in_parts(function: Callable[[slice], Result], count: int, parts: int) -> lis
     """Cut `count` items into so many slices, and call the function on all of them at once."""
     if parts <= 1:
         return [function(slice(0, count))]
-    slices = [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
-    return list(overlapped(function, slices, at_once=True))
+    first, *others = (slice(count * i // parts, count * (i + 1) // parts) for i in range(parts))
+    jobs: list[_Job[slice, Result]] = []
+    try:
+        jobs.extend(in_background(function, part) for part in others)
+        return [function(first), *(job.result() for job in jobs)]
+    finally:
+        for job in reversed(jobs):
+            job.cancel()

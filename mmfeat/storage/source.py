@@ -89,6 +89,14 @@ class Source:
         """The map of the whole file, which has just been seen to be unchanged. None if it cannot have one."""
         return None
 
+    def read_if_cached(self, start: int, stop: int) -> bytearray | None:
+        """Those bytes if they can be had with no wait. Unlike other reads, it does not check the file's version."""
+        return None
+
+    def is_worth_prefetching(self, offset: int) -> bool:
+        """Whether reading that byte may wait for a disk or a mount, which can fetch many ranges unasked."""
+        return False
+
     def prefetch(self, start: int, stop: int) -> None:
         """Start fetching bytes that will be wanted soon, if that is possible."""
 
@@ -104,7 +112,7 @@ class Source:
 
     def peek(self, start: int, nbytes: int) -> bytes:
         """The `nbytes` from `start`, or as many as there are."""
-        buffer, base = self.ahead(min(start, self.size), nbytes)
+        buffer, base = self.ahead(start if start < self.size else self.size, nbytes)
         return buffer[start - base : start - base + nbytes]
 
     def holds(self, stop: int) -> bool:
@@ -136,6 +144,7 @@ class HeldSource(Source):
     """Another source with one stretch of it read already, so that the records there share a request."""
 
     __slots__ = ("_start", "_stop", "_window", "parent")
+    first_read = 1024  # Little enough to be among the bytes that are held.
 
     def __init__(self, parent: Source, start: int, stop: int) -> None:
         self.parent, self.path, self.size = parent, parent.path, parent.size

@@ -42,6 +42,13 @@ def stamp_of(status: os.stat_result) -> int:
     return (status.st_ctime_ns ^ status.st_ino << 20) & (1 << 63) - 1
 
 
+def current_stamp(path: str) -> int | None:
+    try:
+        return stamp_of(os.stat(path))
+    except OSError:
+        return None
+
+
 def open_file(path: str) -> tuple[int, os.stat_result]:
     """Open a regular file for reading. A FIFO is refused rather than waited for."""
     try:
