@@ -62,17 +62,19 @@ class _Arrived:
         codec, _, rows, cols = self._record
         if codec.is_plain and codec.dtype.isnative:
             array = np.ndarray(codec.shape(rows, cols), codec.dtype, self._buffer, self._pos + codec.head)
-            return (
-                array if type(self._buffer) is np.ndarray else array.copy()
-            )  # An array is this record's alone.
+            # A buffer that is an array is this record's alone.
+            return array if type(self._buffer) is np.ndarray else array.copy()
         try:
             return writable(self._record.decode(self._buffer, self._pos))
         except Damage as damage:
             raise damage.at(*self._whence) from None
 
     def meta(self) -> dict[str, Any]:
+        buffer, pos = self._buffer, self._pos
+        if type(buffer) is np.ndarray:  # Such a record is plain, so its header says it all.
+            buffer, pos = bytes(buffer[pos : pos + self.codec.head]), 0
         try:
-            return self.codec.meta(self._buffer, self._pos, *self._record[1:])
+            return self.codec.meta(buffer, pos, *self._record[1:])
         except Damage as damage:
             raise damage.at(*self._whence) from None
 

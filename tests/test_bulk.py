@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmfeat
+import mmfeat.kaldiio
 from mmfeat.formats.kaldi import runs
 from mmfeat.formats.strings import Strings
 
@@ -102,3 +103,24 @@ def test_statistics_and_problems_of_many_small_records(kind):
     assert [problem[:2] for problem in mmfeat.verify("b.ark")] == expected
     with pytest.raises(mmfeat.FormatError, match="'u500' holds NaN"):
         mmfeat.stats("b.ark")
+
+
+def test_large_waves_stream_with_their_rates_and_a_cut_one_is_named():
+    samples = np.arange(60_000).astype("i2")
+    waves = {
+        "a": (8000, samples),
+        "b": (16000, samples[1:]),
+        "c": (8000, samples.reshape(-1, 2)),
+        "d": (44100, samples),
+    }
+    waves |= {"e": (22050, samples[::-1])}
+    with mmfeat.Writer("w.ark") as writer:
+        for key, (rate, value) in waves.items():
+            writer.write(key, value, rate=rate)
+    found = dict(mmfeat.kaldiio.load_ark("w.ark"))
+    assert [(key, rate) for key, (rate, _) in found.items()] == [
+        (key, rate) for key, (rate, _) in waves.items()
+    ]
+    assert all(np.array_equal(found[key][1], value) for key, (_, value) in waves.items())
+    with open("w.ark", "rb") as file, pytest.raises(mmfeat.FormatError, match=r"'e'.*truncated"):
+        list(mmfeat.stream(io.BytesIO(file.read()[:-10])))

@@ -303,7 +303,7 @@ def parse_wave(buffer: Buffer, pos: int, end: int, final: bool) -> Layout:
         if riff_stop <= end and _chunks_fill(buffer, stop, riff_stop, header.order):
             stop = riff_stop
     if layout := _wave_layout(header, pos, header.nbytes, "wave"):
-        return layout._replace(nbytes=stop - pos)
+        return layout if layout.nbytes == stop - pos else layout._replace(nbytes=stop - pos)
     need(pos, stop - pos, end)
     return _parse_sound(buffer, pos, stop, "wave")[0]
 

@@ -27,6 +27,7 @@ _KEYLESS = re.compile(rb"""\0B|(?:%s)?\s*\[(?:\]|\s(?!\s*[{"]))|<(?!html)\w+>\s+
 _BINARY = re.compile(
     rb"\s*%s[ \t](?:\0B|RIF[FX]|NPY[\1-\10]|AUDIO[\1-\10]|PKL\x80|%s)" % (KEY, foreign.FST_MAGIC)
 )
+_KEY_AND_SPACE = re.compile(runs.KEY_AND_SPACE)
 _BRACKETED = re.compile(rb"\s*%s\s+\[\s" % KEY)
 _TEXT = re.compile(rb"[^\0-\x08\x0e-\x1f\xff]*")
 _MAX_HELD = 1024
@@ -132,19 +133,20 @@ def _each_of_run(run: runs.Run) -> Iterator[Streamed]:
 
 def _take_large(scanner: Scanner, source: PipeSource, codec: Codec) -> Iterator[Streamed]:
     """The large plain records that come next, each in a buffer of its own with its values aligned."""
-    match, head = runs.key_and_header(codec).match, codec.head
-    padding, (buffer, base) = -head % 64, source.ahead(scanner.pos, 0)
-    while found := match(buffer, scanner.pos - base):
-        key, offset = decode_key(found[1]), base + found.end() - head
+    padding, (buffer, base) = -codec.head % 64, source.ahead(scanner.pos, 0)
+    while found := _KEY_AND_SPACE.match(buffer, scanner.pos - base):
+        key, offset = decode_key(found[1]), base + found.end()
         try:
-            layout = matrix.parse(codec, buffer, offset - base, len(buffer))
-            if not _LEAST_TAKEN <= layout.nbytes <= _MOST_TAKEN:
-                return
-            own, (buffer, base) = source.take(offset, layout.nbytes, padding)
-            if own is None:
-                raise Truncated(layout.nbytes, source.size - offset)
-        except Damage as damage:
-            raise damage.at(source.path, offset, key) from None
+            layout = records.parse(buffer, offset - base, len(buffer), False, None, False)
+        except Damage:  # The scanner reads on if the header is not all here, and reports what is wrong.
+            return
+        if isinstance(layout, dict) or layout.codec is not codec:
+            return
+        if not _LEAST_TAKEN <= layout.nbytes <= _MOST_TAKEN:
+            return
+        own, (buffer, base) = source.take(offset, layout.nbytes, padding)
+        if own is None:
+            raise Truncated(layout.nbytes, source.size - offset).at(source.path, offset, key)
         scanner.pos = offset + layout.nbytes
         yield Streamed(key, offset, layout, own, padding)
 
@@ -196,7 +198,7 @@ def each_arriving(source: Source, hints: Hints) -> Iterator[Streamed]:
                     yield from _release(held, kinds, scalars)
                 continue
             yield Streamed(decode_key(key), offset, layout, buffer, offset - base)
-            if pipe and layout.nbytes >= _LEAST_TAKEN and isinstance(layout.codec, matrix.Plain):
+            if pipe and layout.nbytes >= _LEAST_TAKEN and isinstance(layout.codec, matrix.Plain | audio.Wave):
                 yield from _take_large(scanner, pipe, layout.codec)
     except FormatError:
         yield from _release(held, kinds, scalars)

@@ -28,7 +28,7 @@ SMALL = 1 << 14
 _MAX_RECORDS = 1 << 14
 _MAX_SHAPES = 1 << 16
 # A byte order mark is no part of a key, so such a key is left to the parser.
-_KEY = rb"((?!\xef\xbb\xbf)%s) " % KEY
+KEY_AND_SPACE = rb"((?!\xef\xbb\xbf)%s) " % KEY
 _LINES: dict[Codec, bytes] = {
     text.TOKEN: rb"(?!\s*\[\s)%s\n" % text.LINE,
     text.INT: rb"(?:0|[1-9]\d{0,8})[ \r]*\n",
@@ -102,7 +102,7 @@ def _sizes(keys: list[bytes]) -> np.ndarray:
 
 def _of_lines(buffer: Buffer, start: int, stop: int, last: Layout) -> tuple[np.ndarray, np.ndarray]:
     """The sizes of the keys and of the records, for the lines that read as `last` did."""
-    line = _KEY + _LINES[last.codec]
+    line = KEY_AND_SPACE + _LINES[last.codec]
     other = re.compile(rb"\n(?!%s)" % line).search(buffer, start, stop)
     end = other.end() if other and re.compile(line).match(buffer, start, stop) else start
     data = np.frombuffer(buffer, np.uint8, end - start, start)
@@ -144,18 +144,18 @@ def _of_one_shape(buffer: Buffer, start: int, stop: int, layout: Layout, header:
         return even
     free = _free_bytes(layout.codec)
     before, after = re.escape(header[: free.start]), re.escape(header[free.stop :])
-    parts = _KEY, before, free.stop - free.start, after, layout.nbytes - len(header)
+    parts = KEY_AND_SPACE, before, free.stop - free.start, after, layout.nbytes - len(header)
     # The second branch swallows the rest at the first mismatch, and shows as an empty key.
     keys = re.compile(rb"%s%s.{%d}%s.{%d}|.+" % parts, re.DOTALL).findall(buffer, start, stop)
     return _sizes(keys if all(keys[-1:]) else keys[:-1])
 
 
 @functools.cache
-def key_and_header(codec: Codec) -> re.Pattern[bytes]:
+def _key_and_header(codec: Codec) -> re.Pattern[bytes]:
     """Captures a key, and the part of the header that gives the shape."""
     token = re.escape(matrix.MARKER + codec.name.encode() + b" ")
     sizes = rb".{8}(.{8})" if isinstance(codec, matrix.Compressed) else rb"(.{%d})" % (codec.head - 5)
-    return re.compile(_KEY + token + sizes, re.DOTALL)
+    return re.compile(KEY_AND_SPACE + token + sizes, re.DOTALL)
 
 
 def _of_any_shape(
@@ -163,7 +163,7 @@ def _of_any_shape(
 ) -> tuple[np.ndarray, list[Layout]]:
     """The sizes of the keys and the layouts of up to `limit` records. `shapes` remembers parsed headers."""
     keys, layouts = [], []
-    match, head, pos, end = key_and_header(codec).match, codec.head, start, len(buffer)
+    match, head, pos, end = _key_and_header(codec).match, codec.head, start, len(buffer)
     for _ in range(limit):
         if not (found := match(buffer, pos)):
             break
