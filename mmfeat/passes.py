@@ -22,26 +22,29 @@ Result = TypeVar("Result")
 # Records that start no further apart than this many times a source's `near` are read together, in stretches
 # that still fit in the processor's cache. A larger record is better read straight into its array.
 _NEIGHBOURS, _STRETCH = 2, 32
-# What to expect of a record whose size is not known.
+# A pass through a file that is not cached waits for each request, so it makes larger ones.
+_COLD_STEP, _COLD_STRETCH = 1 << 19, 1 << 20
+# What to expect of a record whose size is not known, and how far in to look whether it is cached.
 _USUAL_SIZE = 1 << 18
+_INSIDE = 1 << 15
 # The judge of a line reads a little before the key.
 _MARGIN = 128
 
 
-def _stretches(entries: np.ndarray, near: int) -> list[tuple[int, int, int]]:
+def _stretches(entries: np.ndarray, max_step: int, block: int) -> list[tuple[int, int, int]]:
     """Cut entries into stretches that lie together in one file: their first, their end, and their bytes."""
-    if min(known_sizes := entries["nbytes"].tolist()) > _NEIGHBOURS * near:  # Then none lie together.
+    if min(known_sizes := entries["nbytes"].tolist()) > max_step:  # Then none lie together.
         return [(i, i + 1, nbytes) for i, nbytes in enumerate(known_sizes)]
     offsets, files = entries["offset"], entries["file"]
     steps = np.diff(offsets)
     follows = (files[1:] == files[:-1]) & (steps >= 0) & (offsets[:-1] >= 0)
     sizes = np.where(entries["codec"] > 0, entries["nbytes"], _USUAL_SIZE)
     sizes[:-1] = np.where(follows & (entries["codec"][:-1] == 0), steps, sizes[:-1])
-    blocks = offsets // (_STRETCH * near)
-    joins = follows & (steps <= _NEIGHBOURS * near) & (blocks[1:] == blocks[:-1])
+    blocks = offsets // block
+    joins = follows & (steps <= max_step) & (blocks[1:] == blocks[:-1])
     firsts = np.append(0, np.flatnonzero(~joins) + 1)
     ends = np.append(firsts[1:], len(entries))
-    last_sizes = np.where(ends - firsts > 1, np.minimum(sizes[ends - 1], _NEIGHBOURS * near), sizes[ends - 1])
+    last_sizes = np.where(ends - firsts > 1, np.minimum(sizes[ends - 1], max_step), sizes[ends - 1])
     nbytes = offsets[ends - 1] - offsets[firsts] + last_sizes
     return list(zip(firsts.tolist(), ends.tolist(), nbytes.tolist(), strict=True))
 
@@ -61,23 +64,29 @@ def fetch_ahead(locator: Locator, rows: np.ndarray) -> None:
     joins = (np.diff(files) == 0) & (np.diff(blocks) == 0) & (starts[1:] - stops[:-1] <= _NEIGHBOURS * near)
     firsts = np.append(0, np.flatnonzero(~joins) + 1)
     sources = locator.archives.sources
-    for _ in overlapped(locator.archives.open, set(files.tolist()) - sources.keys(), at_once=True):
-        pass
+    with contextlib.suppress(Error):  # Each record will meet the error itself, and name its key.
+        for _ in overlapped(locator.archives.open, set(files.tolist()) - sources.keys(), at_once=True):
+            pass
     # A stretch of lines is read on past its last one, whose size is a guess.
     stops[1:][joins & (entries["codec"][1:] == 0)] += _USUAL_SIZE
     ends = np.maximum.reduceat(stops, firsts)
     for file, start, stop in zip(files[firsts].tolist(), starts[firsts].tolist(), ends.tolist(), strict=True):
-        sources[file].prefetch(start, stop)
+        if file in sources:
+            sources[file].prefetch(start, stop)
 
 
-def fetch_ahead_if_cold(locator: Locator, rows: np.ndarray) -> None:
-    """Ask for all the records at once, if the first is not cached. That spares the wait that would show it."""
+def is_cold(locator: Locator, row: int) -> bool:
+    """Whether reading that row may wait for a disk or a mount. Asking costs no wait, as a first read would."""
     if locator.runs_commands or locator.is_remote:
-        return
-    entry = locator.index.whole().entry(int(rows[0]))
-    with contextlib.suppress(Error):  # Each record will meet the error itself, and name its key.
-        if locator.archives.open(entry.file).is_worth_prefetching(max(0, entry.offset) + entry.nbytes // 2):
-            fetch_ahead(locator, rows)
+        return False
+    entry = locator.index.whole().entry(row)
+    # Its first page is shared with a neighbour, and may have been read for its header.
+    inside = max(0, entry.offset) + (entry.nbytes // 2 if entry.codec else _INSIDE)
+    try:
+        source = locator.archives.open(entry.file)
+        return source.is_worth_prefetching(min(inside, source.size - 1))
+    except Error:  # Each record will meet the error itself, and name its key.
+        return False
 
 
 def read_in_order(
@@ -85,6 +94,8 @@ def read_in_order(
     rows: Rows,
     read: Callable[[Readable], Result],
     on_error: Callable[[int, str, Error], Result] | None = None,
+    *,
+    wants_values: bool = False,
 ) -> Iterator[Result]:
     """`read(record)` for a few thousand rows. If a row fails, `on_error(row, key, error)` may give its result."""
     if not len(rows):
@@ -124,6 +135,12 @@ def read_in_order(
 
     if locator.runs_commands:  # They run one at a time, and only when their turn has come.
         return each_result(0, len(lines), None)
-    stretches = _stretches(entries, locator.near)
-    fetched = overlapped(fetch, stretches, at_once=locator.is_remote, nbytes=lambda each: each[2])
+    is_cold_pass = wants_values and isinstance(rows, range) and len(rows) > 1 and is_cold(locator, rows[0])
+    if is_cold_pass:
+        stretches = _stretches(entries, _COLD_STEP, _COLD_STRETCH)
+    else:
+        stretches = _stretches(entries, _NEIGHBOURS * locator.near, _STRETCH * locator.near)
+    fetched = overlapped(
+        fetch, stretches, at_once=locator.is_remote or is_cold_pass, nbytes=lambda each: each[2]
+    )
     return itertools.chain.from_iterable(fetched)

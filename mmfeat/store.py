@@ -21,7 +21,7 @@ from .indexing.table import Entry, Rows, Table
 from .locator import Locator, Recipe
 from .options import Options, Path
 from .outputs import read_array
-from .passes import fetch_ahead, fetch_ahead_if_cold, read_in_order
+from .passes import fetch_ahead, is_cold, read_in_order
 from .record import Readable, Value, frozen
 from .runs import read_run
 from .selection import Selection
@@ -380,7 +380,8 @@ class Store(Mapping[str, Value]):
             return batch
         wants_whole_records = request.frames is None and request.starts is None
         if wants_whole_records and not self.transforms and self.index.table.ranges is None:
-            fetch_ahead_if_cold(self.locator, rows)
+            if is_cold(self.locator, int(rows[0])):
+                fetch_ahead(self.locator, rows)
         return fill_batch(self.locator, self.records_at(rows), request)
 
     def read_each(
@@ -389,7 +390,8 @@ class Store(Mapping[str, Value]):
         """`read(record)` for every record in order. Where storage is slow, it is called ahead, on threads."""
         transformed = (lambda record: read(self._transformed(record))) if self.transforms else read
         chunks = (
-            read_in_order(self.locator, rows, transformed, on_error) for rows in self.selection.chunks()
+            read_in_order(self.locator, rows, transformed, on_error, wants_values=True)
+            for rows in self.selection.chunks()
         )
         return itertools.chain.from_iterable(chunks)
 

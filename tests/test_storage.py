@@ -22,7 +22,8 @@ DATA = np.random.default_rng(0).bytes(5 << 20)
 
 @pytest.fixture(params=[False, True], ids=["cached", "slow"])
 def is_slow(request, monkeypatch):
-    """Makes every piece of work seem to have waited, or none."""
+    """Makes every piece of work seem to have waited and every file seem cold, or none."""
+    monkeypatch.setattr(local.FileSource, "is_worth_prefetching", lambda self, offset: request.param)
     monkeypatch.setattr(timing.WaitTimer, "waited", lambda self, nbytes: 0.002 * request.param)
     monkeypatch.setattr(local, "PATIENCE", -1.0 if request.param else 1e9)
     return request.param
@@ -168,3 +169,20 @@ def test_a_failing_mount_gets_a_retry_and_then_an_error(monkeypatch, code, failu
         else:
             with pytest.raises(mmfeat.FileError, match=f"a.ark: cannot read it: {os.strerror(code)}"):
                 store.read(key)
+
+
+def test_a_missing_archive_spoils_only_the_reads_that_need_it(is_slow):
+    values = {f"u{i}": reals(300, 40, seed=i) for i in range(6)}
+    for name, keys in ("a", list(values)[:3]), ("b", list(values)[3:]):
+        with mmfeat.Writer(f"{name}.ark", scp=f"{name}.scp") as writer:
+            writer.write_many(keys, [values[key] for key in keys])
+    Path("all.scp").write_text(Path("a.scp").read_text() + Path("b.scp").read_text())
+    os.remove("b.ark")
+    store = mmfeat.open("all.scp")
+    assert same(store.batch(["u2", "u0"])[0], np.stack([values["u2"], values["u0"]]))
+    with pytest.raises(mmfeat.MissingFileError, match=r"b\.ark"):
+        store.batch(["u0", "u4"])
+    items = iter(store.items())
+    assert all(same(value, values[key]) for key, value in itertools.islice(items, 3))
+    with pytest.raises(mmfeat.MissingFileError, match=r"b\.ark"):
+        next(items)

@@ -20,6 +20,8 @@ import mfusepy
 _IN_FLIGHT = 128
 _ATTRIBUTE_SECONDS = 3
 _AUTO_INVALIDATE_DATA = 1 << 12
+# Without this the kernel looks up one name of a folder at a time, which NFS does not. libfuse 3.14 ignores it.
+_PARALLEL_LOOKUPS = 1 << 18
 
 
 class Mirror(mfusepy.Operations):
@@ -32,7 +34,7 @@ class Mirror(mfusepy.Operations):
 
     def init_with_config(self, connection: mfusepy.fuse_conn_info, config: mfusepy.fuse_config) -> None:
         connection.max_background = connection.congestion_threshold = _IN_FLIGHT
-        connection.want &= ~_AUTO_INVALIDATE_DATA
+        connection.want = connection.want & ~_AUTO_INVALIDATE_DATA | connection.capable & _PARALLEL_LOOKUPS
         config.use_ino = config.kernel_cache = 1
         config.attr_timeout = config.entry_timeout = config.negative_timeout = _ATTRIBUTE_SECONDS
         print("mounted", flush=True)
