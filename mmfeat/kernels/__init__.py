@@ -1,6 +1,6 @@
 """All of numba: the compiled loops, their vectors, and every raw address.
 
-Importing a module of compiled kernels loads numba, which takes a third of a second. So other packages get
+Importing a module of compiled kernels loads numba, which takes up to half a second. So other packages get
 such a module from `load` at the moment when they need it, and never import it themselves.
 """
 

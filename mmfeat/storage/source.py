@@ -144,7 +144,6 @@ class HeldSource(Source):
     """Another source with one stretch of it read already, so that the records there share a request."""
 
     __slots__ = ("_start", "_stop", "_window", "parent")
-    first_read = 1024  # Little enough to be among the bytes that are held.
 
     def __init__(self, parent: Source, start: int, stop: int) -> None:
         self.parent, self.path, self.size = parent, parent.path, parent.size
