@@ -176,9 +176,14 @@ def test_verify_reports_every_problem():
         mmfeat.open("cut.ark")
 
 
-def test_memory_follows_keys_not_data():
+@pytest.mark.parametrize("waited", [0, 0.002], ids=["cached", "slow"])
+def test_memory_follows_keys_not_data(waited):
     code = """
         import tracemalloc
+        from mmfeat.storage import buffered, overlap, timing
+        # Reads that wait are made ahead, within bounds that are scaled down here as the data is.
+        overlap.MAX_BYTES_IN_FLIGHT, buffered._PIECES_IN_FLIGHT = 1 << 19, 2
+        timing.WaitTimer.waited = lambda self, nbytes: float(sys.argv[1])
         def work(count):
             with mmfeat.Writer("a.ark", compress=2) as out:
                 for i in range(count):
@@ -189,7 +194,7 @@ def test_memory_follows_keys_not_data():
         work(150)
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     """
-    python(code)
+    python(code, waited)
 
 
 def run_all(executor, name):

@@ -159,7 +159,7 @@ def name_distance(key: bytes, nbytes: int) -> int:
 
     One more than the key's size would mean a record of an archive, just after its bare key.
     """
-    nbytes = min(nbytes, MAX_DISTANCE)
+    nbytes = nbytes if nbytes < MAX_DISTANCE else MAX_DISTANCE
     return nbytes - (nbytes == len(key) + 1)
 
 

@@ -22,12 +22,14 @@ BLOCK = 512
 MAX_EXTENSION = 1 << 20
 
 _FILES, _PAX, _LONG_NAME, _FOLDER = b"0\x007", b"xX", ord("L"), ord("5")
+_SLASH = ord("/")
 _IGNORED = b"gKVD"
 _WITHOUT_DATA = b"123456"
 _SPARSE = "a sparse file"
 _REFUSED = {ord("1"): "a hard link", ord("2"): "a symbolic link", ord("S"): _SPARSE}
 _ZEROS = bytes(BLOCK)
 _ADLER_MODULUS = 65521
+_SUM_OF_BLANK_FIELD = 8 * ord(" ")
 _PAX_RECORD = re.compile(rb"(\d{1,8}) ([^=]+)=")
 _PAX_THAT_MATTERS = re.compile(rb" (?:path=|size=|GNU\.sparse\.)")
 
@@ -42,18 +44,15 @@ def _number(field: bytes) -> int:
         return -1 if field.partition(b"\0")[0].strip() else 0
 
 
-def _has_its_checksum(header: bytes) -> bool:
-    # The low half of Adler-32 is the sum of the bytes, many times sooner than `sum` gives it.
-    field = header[148:156]
-    stated, total = _number(field), (adler32(header, 0) & 0xFFFF) - sum(field) + 8 * ord(" ")
-    if stated > 0 and not (total - stated) % _ADLER_MODULUS:
-        return True
-    # Some old programs add the bytes as signed numbers.
-    return stated > 0 and not (total - 256 * sum(byte > 127 for byte in header) - stated) % _ADLER_MODULUS
-
-
 def _size(header: bytes) -> int:
-    if (size := _number(header[124:136])) < 0 or not _has_its_checksum(header):
+    """The size that a header states, once its checksum is seen to hold."""
+    field = header[148:156]
+    size, stated = _number(header[124:136]), _number(field)
+    # The low half of Adler-32 is the sum of the bytes, many times sooner than `sum` gives it.
+    excess = (adler32(header, 0) & 0xFFFF) - sum(field) + _SUM_OF_BLANK_FIELD - stated
+    if excess % _ADLER_MODULUS:  # Some old programs add the bytes as signed numbers.
+        excess -= 256 * sum(byte > 127 for byte in header)
+    if size < 0 or stated <= 0 or excess % _ADLER_MODULUS:
         raise Damage("has a tar header that fails its checksum; the file is damaged")
     return size
 
@@ -104,7 +103,7 @@ def scan(formats: Formats, source: Source, hints: Hints, listing: Listing) -> No
 
     while True:
         if not base <= pos <= base + len(buffer) - BLOCK:
-            buffer, base = source.ahead(min(pos, source.size), BLOCK)
+            buffer, base = source.ahead(pos if pos < source.size else source.size, BLOCK)
         header, name = buffer[pos - base : pos - base + BLOCK], b""
         if len(header) < BLOCK:
             raise TruncatedError(
@@ -142,7 +141,7 @@ def scan(formats: Formats, source: Source, hints: Hints, listing: Listing) -> No
                 check_name(name)
                 if start + size > source.size:
                     raise Truncated(size, source.size - start)
-                if kind != _FOLDER and name[-1] != ord("/") and (key := members.key_of(name, content)):
+                if kind != _FOLDER and name[-1] != _SLASH and (key := members.key_of(name, content)):
                     layout = members.layout(name, content, "npy")
                     add_member(listing, source, key, name_at if extension else pos, start, layout)
                 extension.clear()

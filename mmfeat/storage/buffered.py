@@ -37,6 +37,12 @@ class Buffered(Source):
             return self._buffer[start - self._base : stop - self._base]
         return self._source.read(start, stop)
 
+    def peek(self, start: int, nbytes: int) -> bytes:
+        at = start - self._base
+        if 0 <= at <= len(self._buffer) - nbytes:  # Nearly always, in a scan.
+            return self._buffer[at : at + nbytes]
+        return super().peek(start, nbytes)
+
     def check(self) -> None:
         self._source.check()
 

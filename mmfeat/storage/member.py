@@ -27,7 +27,9 @@ class MemberSource(Source):
         return self.peek(start, nbytes), start
 
     def peek(self, start: int, nbytes: int) -> bytes:
-        return self._parent.peek(self._start + start, max(0, min(nbytes, self.size - start)))
+        if start + nbytes > self.size:
+            nbytes = max(0, self.size - start)
+        return self._parent.peek(self._start + start, nbytes)
 
 
 class DeflatedSource(Source):
