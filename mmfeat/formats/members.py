@@ -71,7 +71,7 @@ class Members:
         if name.startswith(b"./"):
             name = name[2:]
         # macOS adds a member of this name for a file's attributes.
-        if b"._" in name and name.rpartition(b"/")[2].startswith(b"._"):
+        if name.find(b"._") >= 0 and name.rpartition(b"/")[2].startswith(b"._"):
             return None
         if (ending := self._ending) is None:
             lowered = name.lower()
@@ -145,7 +145,7 @@ def npy_layout(member: Source, name: str, head: bytes | None = None) -> Layout:
 
 
 def check_name(name: bytes) -> None:
-    if not 0 < len(name) <= MAX_KEY or b"\0" in name:
+    if not 0 < len(name) <= MAX_KEY or 0 in name:
         raise Damage(f"has a name that is empty, holds a NUL or is longer than the limit of {MAX_KEY} bytes")
 
 

@@ -21,7 +21,7 @@ from .members import Formats, Members, add_member, check_name, member_path
 BLOCK = 512
 MAX_EXTENSION = 1 << 20
 
-_FILES, _PAX, _LONG_NAME, _FOLDER = b"0\x007", b"xX", ord("L"), ord("5")
+_FILES, _EXTENSIONS, _LONG_NAME, _FOLDER = b"0\x007", b"xXL", ord("L"), ord("5")
 _SLASH = ord("/")
 _IGNORED = b"gKVD"
 _WITHOUT_DATA = b"123456"
@@ -119,11 +119,13 @@ def scan(formats: Formats, source: Source, hints: Hints, listing: Listing) -> No
             pos = end
         try:
             kind, start = header[156], pos + BLOCK
-            size = _size_of_extension(header) if kind in _PAX else _size(header)
-            if kind in _PAX or kind == _LONG_NAME:
+            is_extension = kind in _EXTENSIONS
+            size = _size_of_extension(header) if is_extension else _size(header)
+            if is_extension:
                 if size > MAX_EXTENSION:
                     raise Damage(f"has an extended header of {size} bytes, and the limit is {MAX_EXTENSION}")
-                if len(data := source.peek(start, size)) < size:
+                data = buffer[start - base : start - base + size]
+                if len(data) < size and len(data := source.peek(start, size)) < size:
                     raise Truncated(size, len(data))
                 if kind == _LONG_NAME:
                     extension[b"path"], name_at = data.partition(b"\0")[0], pos
