@@ -13,7 +13,7 @@ from .locator import Locator
 from .outputs import output
 from .record import Readable
 from .runs import read_run
-from .storage.overlap import in_parts, overlapped
+from .storage.overlap import for_each, in_parts
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -122,8 +122,7 @@ def fill_batch(
     unfilled = iter(range(len(records)))
 
     def fill_some(_part: slice) -> None:
-        for _ in overlapped(fill_one, unfilled, at_once=locator.is_remote, nbytes=nbytes):
-            pass
+        for_each(fill_one, unfilled, at_once=locator.is_remote, nbytes=nbytes)
 
     def nbytes(i: int) -> int:
         return by_frames.strides[0]

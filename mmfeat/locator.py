@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 from .cuts import Cuts
 from .errors import FormatError, StaleIndexError
 from .formats.listing import encode_key
 from .indexing.archives import Archives, Moment
 from .indexing.index import Index
-from .indexing.inputs import one_file
+from .indexing.inputs import as_texts, find_inputs, one_file
 from .indexing.pointer import Pointer, check_inputs
 from .indexing.scp import Judge, Lines, ListJudge
 from .indexing.table import Entry, Rows, Table
+from .options import Options, Path
 from .record import Readable, Record
 from .storage.source import REMOTE_NEAR, HeldSource, Source
 from .transforms.ranges import with_range
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 # The read that follows an unresolved line takes in so many bytes, which spares a small record a second one.
 _BEFORE_KEY, _AFTER_OFFSET = 72, 1536
@@ -74,6 +78,16 @@ class Locator:
         self._sources, self._discard_index = self.archives.sources, index.discard
         self._has_stored_keys = index.options.keys == "record"
         self._judges: dict[int, Judge] = {}
+
+    @classmethod
+    def open(
+        cls, source: Path | Iterable[Path], options: Options, executor: Executor | None = None
+    ) -> Locator:
+        """Find the files and their index, and warn of whatever that had to leave out."""
+        texts = as_texts(source)
+        index = Index(find_inputs(texts, options), options, executor)
+        index.report()
+        return cls(texts, index)
 
     @property
     def is_remote(self) -> bool:

@@ -13,7 +13,6 @@ import numpy as np
 
 from .errors import Error, UsageError, marked, warn
 from .indexing.index import Index
-from .indexing.inputs import as_texts, find_inputs
 from .locator import Locator
 from .options import Options, Path, make_options
 from .record import Readable
@@ -71,10 +70,7 @@ def open_every_line(
     if options.segments is not None:
         recordings = open_with(source, options._replace(segments=None), executor)
         return segmented(recordings, options.segments)
-    texts = as_texts(source)
-    index = Index(find_inputs(texts, options), options, executor)
-    index.report()
-    return Store(Locator(texts, index))
+    return Store(Locator.open(source, options, executor))
 
 
 def open_with(source: Path | Iterable[Path], options: Options, executor: Executor | None = None) -> Store:

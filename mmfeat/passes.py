@@ -14,7 +14,7 @@ from .formats.listing import decode_key
 from .indexing.table import Rows, each_entry
 from .locator import Locator
 from .record import Readable
-from .storage.overlap import overlapped
+from .storage.overlap import for_each, overlapped
 from .storage.source import HeldSource, Source
 
 Result = TypeVar("Result")
@@ -65,8 +65,7 @@ def fetch_ahead(locator: Locator, rows: np.ndarray) -> None:
     firsts = np.append(0, np.flatnonzero(~joins) + 1)
     sources = locator.archives.sources
     with contextlib.suppress(Error):  # Each record will meet the error itself, and name its key.
-        for _ in overlapped(locator.archives.open, set(files.tolist()) - sources.keys(), at_once=True):
-            pass
+        for_each(locator.archives.open, set(files.tolist()) - sources.keys(), at_once=True)
     # A stretch of lines is read on past its last one, whose size is a guess.
     stops[1:][joins & (entries["codec"][1:] == 0)] += _USUAL_SIZE
     ends = np.maximum.reduceat(stops, firsts)

@@ -16,7 +16,6 @@ from .errors import Error, MissingKeyError, UsageError, printable
 from .formats.listing import decode_key, encode_key
 from .handles import Info, LazyArray
 from .indexing.index import Index
-from .indexing.inputs import as_texts, find_inputs
 from .indexing.table import Entry, Rows, Table
 from .locator import Locator, Recipe
 from .options import Options, Path
@@ -217,7 +216,8 @@ class Store(Mapping[str, Value]):
             return kept
         rows = self.rows_of(cast("Iterable[str]", keys))
         if isinstance(keys, set | frozenset):  # Its order differs between processes, and so would shards.
-            rows = self.selection.array()[np.isin(self.selection.array(), rows)]
+            in_order = self.selection.array()
+            return self.with_rows(in_order[np.isin(in_order, rows)])
         return self.with_rows(rows[np.sort(np.unique(rows, return_index=True)[1])])
 
     def shard(self, i: int, n: int) -> Store:
@@ -293,10 +293,7 @@ class Store(Mapping[str, Value]):
 
     def open_table(self, path: Path, format: str | None = None) -> Store:
         """Open a side table, such as a utt2spk."""
-        texts, options = as_texts(path), self.index.options.for_table(format)
-        index = Index(find_inputs(texts, options), options)
-        index.report()
-        return Store(Locator(texts, index))
+        return Store(Locator.open(path, self.options.for_table(format)))
 
     def release(self) -> None:
         """Let go of the open files, also those that the transforms read. A later read opens them again."""

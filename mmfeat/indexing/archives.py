@@ -13,7 +13,7 @@ from ..errors import Error, FormatError, MissingFileError
 from ..formats.listing import decode_key
 from ..options import Options
 from ..storage.gzip import Checkpoints, GzipSource
-from ..storage.overlap import overlapped
+from ..storage.overlap import for_each, overlapped
 from ..storage.pipe import run_command
 from ..storage.source import Source
 from ..storage.version import UNSEEN, Version, changed
@@ -65,8 +65,7 @@ class Archives:
         self._opened_ns = time.time_ns() if opened_ns is None else opened_ns
         if opened_ns is None and len(self.targets) <= _MAX_LOOKED_AT_ON_OPEN:
             self._survey(self.targets)
-            for _ in overlapped(self._look_at, self.targets, at_once=self.is_remote):
-                pass
+            for_each(self._look_at, self.targets, at_once=self.is_remote)
 
     @property
     def targets(self) -> range:
@@ -134,10 +133,13 @@ class Archives:
         self.is_remote |= source.is_remote
         return self.sources.setdefault(number, source)
 
+    def _as_seen(self, number: int) -> tuple[int, Version]:
+        state, _, *fields = self._seen[number].item()
+        return state, Version(*fields)
+
     def _open_target(self, number: int, file: File, path: str) -> Source:
         options = self.index.options
-        state, _, *fields = self._seen[number].item()
-        seen = Version(*fields)
+        state, seen = self._as_seen(number)
         try:
             if is_url(path):
                 source = self._open_object(file, path, None if state == _UNKNOWN else seen)
@@ -171,8 +173,8 @@ class Archives:
 
     def _note(self, number: int, file: File, path: str, version: Version, inflated_size: int) -> None:
         """Hold a listed file's version against the store's moment, and against the one that its shapes are of."""
-        state, _, *fields = self._seen[number].item()
-        seen, has_saved_version = Version(*fields), version.same_content(file.version)
+        state, seen = self._as_seen(number)
+        has_saved_version = version.same_content(file.version)
         if state == _READ or (state == _LOOKED_AT and is_url(path)):
             is_same = version.same_content(seen)
         elif state == _LOOKED_AT:
@@ -203,8 +205,7 @@ class Archives:
         states = self._seen["state"]
         unread = [number for number in numbers if number in self.targets and states[number] != _READ]
         self._survey(unread)
-        for _ in overlapped(confirm_one, unread):
-            pass
+        for_each(confirm_one, unread)
 
     def adopt(self, moment: Moment) -> None:
         """Take on the versions that another process read, which must be the ones seen here."""

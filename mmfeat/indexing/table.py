@@ -26,6 +26,7 @@ Rows = range | np.ndarray
 """Numbers of rows of a table."""
 
 _ROW = struct.Struct("<5q3I2H")
+_ROW_SIZE = _ROW.size
 _RECHECK = 500e-6
 # Fewer keys than this are not worth loading numba for.
 _MANY_KEYS = 64
@@ -149,7 +150,7 @@ class Table:
         """Check just the bytes that `find(key)` and a read of that record will use."""
         read, slot = self.sidecar.read, crc32(key) >> self._shift
         while number := int.from_bytes(read("slots", 4 * slot, 4), "little"):
-            entry = Entry._make(_ROW.unpack(read("rows", (number - 1) * _ROW.size, _ROW.size)))
+            entry = Entry._make(_ROW.unpack(read("rows", (number - 1) * _ROW_SIZE, _ROW_SIZE)))
             if read("keys", entry.key_start, entry.key_nbytes) == key:
                 if self.ranges is not None:
                     read("ranges", self.ranges.strides[0] * (number - 1), self.ranges.strides[0])
@@ -200,7 +201,7 @@ class Table:
         """The key's row and its entry."""
         buffer, slot = self._buffer, crc32(key) >> self._shift
         while number := self._slots[slot]:
-            entry: Entry = _new(Entry, _ROW.unpack_from(buffer, self._rows_at + (number - 1) * 56))
+            entry: Entry = _new(Entry, _ROW.unpack_from(buffer, self._rows_at + (number - 1) * _ROW_SIZE))
             start = self._keys_at + entry.key_start
             if buffer[start : start + entry.key_nbytes] == key:
                 return number - 1, entry
@@ -217,7 +218,7 @@ class Table:
         return out if kernels.load("lookup").find_many(wanted, *table, out) else None
 
     def entry(self, row: int) -> Entry:
-        return _new(Entry, _ROW.unpack_from(self._buffer, self._rows_at + row * _ROW.size))
+        return _new(Entry, _ROW.unpack_from(self._buffer, self._rows_at + row * _ROW_SIZE))
 
     def entries(self, rows: Rows) -> np.ndarray:
         return self.rows[rows.start : rows.stop] if isinstance(rows, range) else self.rows.take(rows)

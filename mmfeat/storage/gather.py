@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .overlap import in_parts, overlapped
+from .overlap import for_each, in_parts
 from .source import Source
 
 MARGIN = 128
@@ -51,8 +51,7 @@ def gather(
     def read_part(part: slice) -> None:
         changes = np.flatnonzero(np.diff(files[part])) + part.start + 1
         bounds = itertools.pairwise([part.start, *changes.tolist(), part.stop])
-        for _ in overlapped(read_of_one_file, bounds, at_once=at_once):
-            pass
+        for_each(read_of_one_file, bounds, at_once=at_once)
 
     in_parts(read_part, len(firsts), min(threads, len(firsts) // _REQUESTS_PER_THREAD))
     found = np.empty(len(order), np.int64)

@@ -167,6 +167,17 @@ def overlapped(
             job.cancel()
 
 
+def for_each(
+    function: Callable[[Task], object],
+    tasks: Iterable[Task],
+    *,
+    at_once: bool = False,
+    nbytes: Callable[[Task], int] | None = None,
+) -> None:
+    """Run `overlapped` to its end, for calls whose results are not wanted."""
+    collections.deque(overlapped(function, tasks, at_once=at_once, nbytes=nbytes), maxlen=0)
+
+
 def in_parts(function: Callable[[slice], Result], count: int, parts: int) -> list[Result]:
     """Cut `count` items into so many slices, and call the function on all of them at once."""
     if parts <= 1:

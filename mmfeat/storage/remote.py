@@ -15,7 +15,7 @@ from ..errors import Error, FileError, MissingFileError
 from ..urls import child_of, folder_of, is_web, name_of, origin_of, without_query
 from . import ahead
 from .clients import Reply, Status, client_of
-from .overlap import in_background, overlapped
+from .overlap import for_each, in_background, overlapped
 from .source import REMOTE_NEAR, Source
 from .storage_options import StorageOptions
 from .version import Version, changed
@@ -99,8 +99,7 @@ class RemoteSource(Source):
         def nbytes(ranges: list[int]) -> int:
             return int(stops[ranges[-1]] - starts[ranges[0]])
 
-        for _ in overlapped(read_together, requests, at_once=len(requests) > 1, nbytes=nbytes):
-            pass
+        for_each(read_together, requests, at_once=len(requests) > 1, nbytes=nbytes)
 
     def prefetch(self, start: int, stop: int) -> None:
         stop = min(stop, self.size)
@@ -146,8 +145,7 @@ class RemoteStorage:
                     if status is None or status.etag:
                         self._versions[url] = status and _version(status)
 
-        for _ in overlapped(list_one, folders.values(), at_once=len(folders) > 1):
-            pass
+        for_each(list_one, folders.values(), at_once=len(folders) > 1)
 
     def version(self, path: str, *, whole: bool = False) -> Version:
         if (version := self._versions.get(path)) is None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import FormatError
 from .maps import Buffer, FileMap
-from .overlap import overlapped
+from .overlap import for_each
 from .version import UNSEEN
 
 Window: TypeAlias = tuple[Buffer, int]
@@ -82,8 +82,7 @@ class Source:
             self.read_into(start, [memory[position : position + size]])
 
         tasks = zip(starts.tolist(), sizes.tolist(), positions.tolist(), strict=True)
-        for _ in overlapped(read_one, tasks, at_once=self.is_remote and len(starts) > 1):
-            pass
+        for_each(read_one, tasks, at_once=self.is_remote and len(starts) > 1)
 
     def map(self) -> FileMap | None:
         """The map of the whole file, which has just been seen to be unchanged. None if it cannot have one."""
