@@ -1,32 +1,35 @@
 """How many bytes reads fetch from a cold disk."""
 
+import ctypes
+import mmap
 import os
+import sys
 
 import builders as b
+import numpy as np
 import pytest
-from builders import python, reals, write_ark
+from builders import reals, write_ark
 
 import mmfeat
 
 ROW = 80 * 4
-MEASURE = """
-    def fetched():
-        return int(open("/proc/self/io").read().split("read_bytes:")[1].split()[0])
-
-    store = mmfeat.open("a.ark", io=sys.argv[2])
-    keys = [f"u{i}" for i in range(1, 200, 5)][::-1]
-    store["warm-up"], store.batch(["warm-up"] * 100)
-    store = mmfeat.open("a.ark", io=sys.argv[2])
-    fd = os.open("a.ark", os.O_RDONLY)
-    os.fsync(fd)
-    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-    before = fetched()
-    eval(sys.argv[1])
-    print(fetched() - before)
-"""
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O accounting")
+def cached_bytes(path):
+    mapped = np.memmap(path, mode="r")
+    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    arguments = map(ctypes.c_size_t, (mapped.ctypes.data, len(mapped), pages.ctypes.data))
+    assert ctypes.CDLL(None).mincore(*arguments) == 0
+    return np.count_nonzero(pages & 1) * mmap.PAGESIZE
+
+
+def evict(path):
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's control of the page cache")
 @pytest.mark.parametrize(
     ("expression", "wanted"),
     [
@@ -43,16 +46,15 @@ MEASURE = """
 def test_cold_reads_fetch_little_more_than_is_wanted(expression, io, wanted):
     if io == "mmap" and not hasattr(os, "RWF_NOWAIT"):
         pytest.skip("this build of Python cannot ask whether a page is cached")
-    records = {"warm-up": b.compressed_record(1, 9, 2)[0]} | dict.fromkeys(
-        (f"u{i}" for i in range(200)), reals(900, 80)
-    )
+    records = dict.fromkeys((f"u{i}" for i in range(200)), reals(900, 80))
     write_ark("a.ark", records | {"long": b.compressed_record(1, 100_000, 80)[0]})
-    mmfeat.index("a.ark")
-    # Asking whether a page is cached starts to fetch it. On a busy machine it now and then arrives before the
-    # answer does, and that one record is taken for cached. So the least of a few runs counts.
-    for _ in range(4):
-        if (fetched := int(python(MEASURE, expression, io).stdout)) <= 1.25 * wanted:
-            break
-    if not fetched:
+    keys = [f"u{i}" for i in range(1, 200, 5)][::-1]
+    # Once beforehand, so that no kernel is compiled between the reads and the count.
+    eval(expression, {"store": mmfeat.index("a.ark", io="pread"), "keys": keys})
+    store = mmfeat.open("a.ark", io=io)
+    store.info("long")  # Opening the archive may read a few pages, to tell its version.
+    evict("a.ark")
+    if (before := cached_bytes("a.ark")) > os.path.getsize("a.ark") / 2:
         pytest.skip("this file system has no disk behind it")
-    assert wanted <= fetched <= 1.25 * wanted
+    eval(expression, {"store": store, "keys": keys})
+    assert wanted <= cached_bytes("a.ark") <= before + 1.25 * wanted

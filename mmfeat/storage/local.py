@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from os import fstat, pread, preadv
+from time import perf_counter
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from ..errors import file_error
 from . import maps, pool
 from .overlap import MAX_THREADS, in_parts
 from .source import PAGE, Source, Target, Window, bytes_of, size_of
-from .timing import PATIENCE, PATIENCE_PER_BYTE, Recheck
+from .timing import CACHED_READ, PATIENCE, PATIENCE_PER_BYTE, Recheck
 from .version import Version, changed, confirm, identify, open_file, stamp_of
 
 # A tight loop over views checks its file every so often: less than it takes to empty or rewrite one of its size.
@@ -24,7 +26,7 @@ _MIN_RECHECK, _RECHECK_PER_BYTE, _MAX_RECHECK = 25e-6, 1e-12, 500e-6
 _PREFETCH_STEP = 1 << 20
 # Fewer ranges than this are not worth loading numba for.
 _MANY_RANGES = 8
-_NO_WAIT = getattr(os, "RWF_NOWAIT", None)
+_NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
 
 
 class OpenFile:
@@ -48,6 +50,7 @@ class FileSource(Source):
     def __init__(self, path: str, known: Version | None = None, *, may_map: bool = True) -> None:
         """Open the file as it is now. A `known` version spares working that out, if it still holds."""
         self.path, self._may_map = path, may_map
+        self._can_tell_cached = bool(_NO_WAIT)
         file, self.version = self._open_as_it_is(known)
         self.size = self.version.size
         self._recheck = Recheck(min(_MIN_RECHECK + _RECHECK_PER_BYTE * self.size, _MAX_RECHECK))
@@ -167,24 +170,25 @@ class FileSource(Source):
                 self._old_map = file.inode, weakref.ref(mapped)
         return file.map
 
-    def _is_cached(self, offset: int) -> bool | None:
-        """Whether that byte is in the page cache. None where the file system cannot tell, as NFS cannot."""
-        file = self._file or self._reopen()
-        try:
-            return None if _NO_WAIT is None else bool(preadv(file.fd, [bytearray(1)], offset, _NO_WAIT))
-        except OSError as error:
-            return False if error.errno == errno.EAGAIN else None
-
-    def read_if_cached(self, start: int, stop: int) -> bytearray | None:
-        file, data = self._file or self._reopen(), bytearray(stop - start)
-        try:
-            return data if _NO_WAIT and preadv(file.fd, [data], start, _NO_WAIT) == len(data) else None
-        except OSError:
+    def read_if_cached(self, start: int, stop: int, within: float = CACHED_READ) -> bytearray | None:
+        if not self._can_tell_cached:
             return None
+        file, data, began = self._file or self._reopen(), bytearray(stop - start), perf_counter()
+        try:
+            done = preadv(file.fd, [data], start, _NO_WAIT)
+        except OSError as error:
+            self._can_tell_cached = error.errno != errno.EOPNOTSUPP
+            return None
+        # Asking for a missing page starts to fetch it, and a fast disk may deliver it before the call returns.
+        return data if done == len(data) and perf_counter() - began < within else None
+
+    def _is_cached(self, offset: int) -> bool:
+        return self.read_if_cached(offset, offset + 1) is not None
 
     def is_worth_prefetching(self, offset: int) -> bool:
         # A file system that cannot tell is most likely on a network. A Python that cannot ask says nothing.
-        return _NO_WAIT is not None and not self._is_cached(offset)
+        # The time does not count here, since the first call after a pause is often slow.
+        return bool(_NO_WAIT) and self.read_if_cached(offset, offset + 1, math.inf) is None
 
     def prefetch(self, start: int, stop: int) -> None:
         # Asking for cached pages costs more than a whole view does. The middle one tells if they are cached,
@@ -202,7 +206,7 @@ class MappedSource(FileSource):
     """
 
     def _cached_map(self, offset: int) -> maps.FileMap | None:
-        return self.map() if self._is_cached(offset) is not False else None
+        return self.map() if self._is_cached(offset) or not self._can_tell_cached else None
 
     def window(self, start: int, stop: int) -> Window:
         mapped = self.map() if stop - start <= 2 * PAGE else self._cached_map((start + stop) // 2)

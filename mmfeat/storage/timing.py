@@ -1,4 +1,4 @@
-"""The two decisions that need a clock. Neither changes a result, only how soon it comes."""
+"""The decisions that need a clock. None changes a result, only how soon it comes."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ Clock = Callable[[], float]
 PATIENCE = 100e-6
 """Work on cached bytes takes less than this, plus `PATIENCE_PER_BYTE` for each of them."""
 PATIENCE_PER_BYTE = 1e-9
+CACHED_READ = 6e-6
+"""A page or two come from the page cache in less time than this, and from a disk in more."""
 
 _TIGHT_AFTER = 16
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
