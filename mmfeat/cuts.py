@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from .errors import Damage, StaleIndexError
 from .formats import lilcom
-from .formats.codec import Layout
 from .formats.listing import decode_key
 from .formats.lists import split_range
 from .formats.manifests import Storage, chunk_sizes
 from .indexing.index import Index
-from .indexing.scp import Judge, Located
-from .indexing.table import Entry, Table
+from .indexing.table import Table
 from .record import Readable, Record
-from .storage.source import Source
 from .transforms.base import Transformed
 from .transforms.ranges import Part, Range, with_range
 
@@ -70,71 +69,70 @@ class _Lengthened(Transformed):
             self.input.fill(out[-1:], rows - 1)
 
 
-def _window(record: Readable, key: str, bounds: Range) -> Readable:
-    top, stop, rows = bounds.first_row, bounds.last_row + 1, record.length
+class Cut(NamedTuple):
+    """A line of a manifest: how its matrix is stored, and which rows of that it means."""
+
+    key: str
+    storage: bytes
+    details: bytes
+    bounds: Range
+
+    @property
+    def stored_key(self) -> bytes:
+        """The key before the matrix in its archive, if the manifest says."""
+        return self.details.partition(b" ")[2] if self.storage == Storage.OFFSET else b""
+
+
+def cut_of(table: Table, row: int, key: str) -> Cut | None:
+    """None if the row is not from a manifest."""
+    if table.ranges is None or not (note := table.note(row)):
+        return None
+    storage, _, details = note.partition(b" ")
+    return Cut(key, storage, details, Range(*table.ranges[row].tolist()))
+
+
+def _rows_of(cut: Cut, record: Readable) -> Readable:
+    top, stop, rows = cut.bounds.first_row, cut.bounds.last_row + 1, record.length
     if not (record.is_array and record.shape) or stop > rows + (top < rows):
         finding = f"has the shape {record.shape}, and its cut needs rows {top} to {stop}"
-        raise stale(record.stored.source.path, key, record.stored.offset, finding)
-    if top or stop < rows or record.key != key:
+        raise stale(record.stored.source.path, cut.key, record.stored.offset, finding)
+    if top or stop < rows or record.key != cut.key:
         record = Part(record, range(top, min(stop, rows)))
-        record.key = key
+        record.key = cut.key
     return _Lengthened(record) if stop > rows else record
 
 
 class Cuts:
-    """Follows the rows of an index that have a note. `open_table` gives the lookup for a table that one names."""
+    """Gives the cuts of one index their rows. `open_table` gives the lookup for a table that one names."""
 
     def __init__(self, index: Index, open_table: Callable[[str], Callable[[str], Readable]]) -> None:
-        self._index, self._open_table = index, open_table
-        self._judges: dict[int, Judge] = {}
-        self._tables: dict[int, Callable[[str], Readable]] = {}
+        self._index, self._open_table = index, functools.cache(open_table)
 
-    def locate(
-        self, table: Table, row: int, entry: Entry, key: str, source: Source, held: Source
-    ) -> Readable:
-        """`held` is the row's `source`, perhaps with some of its bytes read already."""
-        storage, _, details = table.note(row).partition(b" ")
-        record: Readable
-        if storage == Storage.CHUNKS:
-            record = self._chunks(self._record(table, entry, key, source, held), details)
-        elif storage == Storage.FILE:
-            record = self._record(table, entry, key, source, held)
-            if ",".join(map(str, record.shape)).encode() != details:
-                finding = f"has the shape {record.shape}, and its manifest gives ({decode_key(details)})"
-                raise stale(source.path, key, 0, finding)
-        elif storage == Storage.OFFSET:
-            brackets, _, stored_key = details.partition(b" ")
-            record = self._record(table, entry, key, source, held, stored_key)
-            if brackets:
-                record = with_range(record, self._bounds(brackets))
-        elif storage == Storage.TABLE:
-            if entry.file not in self._tables:
-                self._tables[entry.file] = self._open_table(source.path)
-            record = self._tables[entry.file](decode_key(details))
-        else:
+    def from_table(self, cut: Cut, path: str) -> Readable:
+        """A cut whose matrix is found by its key in another table."""
+        return _rows_of(cut, self._open_table(path)(decode_key(cut.details)))
+
+    def window(self, cut: Cut, stored: Record) -> Readable:
+        """Any other cut, of the record that its row leads to."""
+        record: Readable = stored
+        if cut.storage == Storage.CHUNKS:
+            record = self._chunks(stored, cut.details)
+        elif cut.storage == Storage.FILE:
+            if ",".join(map(str, record.shape)).encode() != cut.details:
+                finding = f"has the shape {record.shape}, and its manifest gives ({decode_key(cut.details)})"
+                raise stale(stored.source.path, cut.key, 0, finding)
+        elif cut.storage != Storage.OFFSET:
             raise self._forged()
-        assert table.ranges is not None
-        return _window(record, key, Range(*table.ranges[row].tolist()))
-
-    def _record(
-        self, table: Table, entry: Entry, key: str, source: Source, held: Source, name: bytes | None = None
-    ) -> Record:
-        if entry.codec:
-            layout = Layout(table.codecs[entry.codec - 1], entry.nbytes, entry.rows, entry.cols)
-            found = Located(entry.offset, layout, entry.header_crc, entry.key_distance)
-        else:
-            if (judge := self._judges.get(entry.file)) is None or judge.source is not source:
-                judge = self._judges[entry.file] = Judge(source, self._index.options)
-            found = judge.follow(held, name, entry.offset)
-        offset, layout, header_crc, key_distance = found
-        return Record(key, held, offset, *layout, header_crc, key_distance, b"", self._index.discard)
+        elif brackets := cut.details.partition(b" ")[0]:
+            record = with_range(stored, self._bounds(brackets))
+        return _rows_of(cut, record)
 
     def _chunks(self, record: Record, details: bytes) -> Chunks:
         try:
             _, sizes = chunk_sizes(b"0," + details)
         except Damage:
             raise self._forged() from None
-        fits = len(sizes) == -(-record.rows // lilcom.CHUNK_ROWS) and sum(sizes) == record.nbytes
+        fits = len(sizes) == -(-record.length // lilcom.CHUNK_ROWS) and sum(sizes) == record.nbytes
         if not (fits and isinstance(record.codec, lilcom.Lilcom)):
             raise self._forged()
         return Chunks(record, sizes)

@@ -14,9 +14,8 @@ from .indexing.archives import open_target
 from .indexing.index import forbidden_command
 from .indexing.paths import permitted_url
 from .indexing.scp import Judge
-from .locator import around
 from .options import absolute, make_options
-from .record import Readable, Record
+from .record import Readable
 from .storage.pipe import run_command
 from .storage.pool import MAX_OPEN
 from .storage.source import Source
@@ -31,14 +30,6 @@ Result = TypeVar("Result")
 def _judge_of(path: str, renamed: bool) -> Judge:
     options = make_options(renamed=renamed)
     return Judge(open_target(absolute(path, "/"), None, options), options)
-
-
-def _locate(judge: Judge, key: str | None, offset: int, bounds: list[int] | None, location: str) -> Readable:
-    name = encode_key(key) if key else b""
-    source = around(judge.source, name, offset)
-    offset, layout, header_crc, key_distance = judge.follow(source, name or None, offset)
-    record = Record(key or location, source, offset, *layout, header_crc, key_distance, b"", None)
-    return record if bounds is None else with_range(record, bounds)
 
 
 def read_at(
@@ -57,14 +48,20 @@ def read_at(
         except ValueError as error:
             raise UsageError(f"the location {location!r} {error}") from None
         path = os.fsdecode(rest)
-    if path.endswith("|"):
-        options = make_options(allow_pipes=allow_pipes)
-        if not options.allow_pipes:  # Locations usually come from files.
-            raise forbidden_command(repr(path))
-        return read(_locate(Judge(run_command(path[:-1].rstrip(), None), options), key, 0, bounds, location))
+    is_command = path.endswith("|")
     front, _, digits = path.rpartition(":")
     path, offset = (front, int(digits)) if front and digits.isdecimal() else (path, 0)
-    return _with_judge(path, renamed, lambda judge: read(_locate(judge, key, offset, bounds, location)))
+
+    def follow(judge: Judge) -> Result:
+        record = judge.follow(key or location, encode_key(key) if key else b"", offset)
+        return read(record if bounds is None else with_range(record, bounds))
+
+    if not is_command:
+        return _with_judge(path, renamed, follow)
+    options = make_options(allow_pipes=allow_pipes)
+    if not options.allow_pipes:  # Locations usually come from files.
+        raise forbidden_command(repr(path))
+    return follow(Judge(run_command(path[:-1].rstrip(), None), options))
 
 
 def read_file(path: str, read: Callable[[Source], Result]) -> Result:
@@ -73,11 +70,12 @@ def read_file(path: str, read: Callable[[Source], Result]) -> Result:
 
 
 def _with_judge(path: str, renamed: bool, use: Callable[[Judge], Result]) -> Result:
-    if is_url(path):  # It is opened afresh each time, since only a request would show a new version.
-        options = make_options(renamed=renamed)
-        url = permitted_url(path, "a location", allow_remote=options.allow_remote)
-        return use(Judge(open_target(url, None, options), options))
-    path = path if path.startswith("/") else f"{os.getcwd()}/{path}"
+    if not path.startswith("/"):
+        if is_url(path):  # It is opened afresh each time, since only a request would show a new version.
+            options = make_options(renamed=renamed)
+            url = permitted_url(path, "a location", allow_remote=options.allow_remote)
+            return use(Judge(open_target(url, None, options), options))
+        path = f"{os.getcwd()}/{path}"
     try:
         return use(_judge_of(path, renamed))
     except StaleIndexError:  # A location names a file and no version of it, so a new one is simply opened.

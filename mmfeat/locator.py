@@ -6,28 +6,25 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from .cuts import Cuts
+from .cuts import Cuts, cut_of
 from .errors import FormatError, StaleIndexError
 from .formats.listing import encode_key
+from .formats.manifests import Storage
 from .indexing.archives import Archives, Moment
 from .indexing.index import Index
 from .indexing.inputs import as_texts, find_inputs, one_file
 from .indexing.pointer import Pointer, check_inputs
-from .indexing.scp import Judge, Lines, ListJudge
+from .indexing.scp import Judge, Lines, ListJudge, record_of
 from .indexing.table import Entry, Rows, Table
 from .options import Options, Path
-from .record import Readable, Record
-from .storage.source import REMOTE_NEAR, HeldSource, Source
+from .record import Readable
+from .storage.source import REMOTE_NEAR, Source
 from .transforms.ranges import with_range
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-# The read that follows an unresolved line takes in so many bytes, which spares a small record a second one.
-_BEFORE_KEY, _AFTER_OFFSET = 72, 1536
 _MAX_REOPENED = 8
-
-_new = tuple.__new__
 
 
 class Recipe(NamedTuple):
@@ -50,22 +47,6 @@ def _reopened(pointer: Pointer, has_shapes: bool, opened_ns: int) -> Locator:
     return Locator(pointer.texts(), pointer.follow(), opened_ns)
 
 
-def around(source: Source, key: bytes, offset: int, nbytes: int = 0) -> Source:
-    """The source, with the bytes that the judge of a line will want read already, or `nbytes` if that is more."""
-    if not 0 < offset <= source.size:
-        return source
-    return HeldSource(
-        source, max(0, offset - len(key) - _BEFORE_KEY), min(source.size, offset + max(nbytes, _AFTER_OFFSET))
-    )
-
-
-def _likely_size(table: Table, row: int, entry: Entry) -> int:
-    """A record ends before the next line's. If that is near, one request brings both its header and its values."""
-    following = table.entry(min(row + 1, len(table) - 1))
-    step = following.offset - entry.offset if following.file == entry.file else 0
-    return step if step <= REMOTE_NEAR else 0
-
-
 class Locator:
     """An index with its files, and a judge for each file that a list points into."""
 
@@ -78,6 +59,8 @@ class Locator:
         self._sources, self._discard_index = self.archives.sources, index.discard
         self._has_stored_keys = index.options.keys == "record"
         self._judges: dict[int, Judge] = {}
+        self.last_judged_nbytes = 0
+        """A hint of how large the records of unresolved lines are."""
 
     @classmethod
     def open(
@@ -133,12 +116,11 @@ class Locator:
 
         return find
 
-    def judge(self, file: int, source: Source) -> Judge:
-        judge = self._judges.get(file)
-        if judge is None:
-            judge = ListJudge(source, self.lines, file)
-            if file in self._sources:  # A command's output is new each time.
-                self._judges[file] = judge
+    def _new_judge(self, file: int, source: Source, is_cut: bool) -> Judge:
+        index = self.index
+        judge = Judge(source, index.options, index.discard) if is_cut else ListJudge(source, self.lines, file)
+        if file in self._sources:  # A command's output is new each time.
+            self._judges[file] = judge
         return judge
 
     def locate(
@@ -155,38 +137,31 @@ class Locator:
 
         A record to `keep` holds no bytes, so that each later read of it sees the file as it is then.
         """
-        _, offset, nbytes, rows, cols, file, number, header_crc, key_distance, _ = entry
+        file = entry.file
         source = self._sources.get(file) or self.archives.open(file)
         if table is not self.index.table:  # Opening a file has shown the saved shapes to be out of date.
             table = self.index.whole()
             return self.locate(table, row, table.entry(row), key, name, held, keep)
-        if table.note_starts is not None and table.note(row):
-            return self._cuts.locate(table, row, entry, key, source, source if held is None or keep else held)
-        if number:
-            codec = table.codecs[number - 1]
+        cut = None if table.note_starts is None else cut_of(table, row, key)
+        if cut is not None:
+            if cut.storage == Storage.TABLE:
+                return self._cuts.from_table(cut, source.path)
+            name = cut.stored_key
+        if entry.codec:
+            name = name if self._has_stored_keys else b""
+            record = record_of(
+                entry, table.codecs[entry.codec - 1], held or source, key, name, self._discard_index
+            )
         else:
-            held = held or around(
-                source, name, offset, _likely_size(table, row, entry) if source.is_remote else 0
-            )
-            offset, (codec, nbytes, rows, cols), header_crc, key_distance = self.judge(file, source).follow(
-                held, name, offset, row
-            )
-        source = source if held is None or keep else held
-        stored_key = name if key_distance == len(name) + 1 and self._has_stored_keys else b""
-        record = _new(
-            Record,
-            (
-                key,
-                source,
-                offset,
-                codec,
-                nbytes,
-                rows,
-                cols,
-                header_crc,
-                key_distance,
-                stored_key,
-                self._discard_index,
-            ),
+            judge = self._judges.get(file) or self._new_judge(file, source, cut is not None)
+            # Behind a URL, one request had better bring both the header and the values.
+            nbytes = table.likely_size(row, entry) if source.is_remote else 0
+            record = judge.follow(key, name, entry.offset, held, row, nbytes if nbytes <= REMOTE_NEAR else 0)
+            self.last_judged_nbytes = record.nbytes
+        if keep:
+            record = record._replace(source=source)
+        if table.ranges is None:
+            return record
+        return (
+            with_range(record, table.ranges[row].tolist()) if cut is None else self._cuts.window(cut, record)
         )
-        return record if table.ranges is None else with_range(record, table.ranges[row].tolist())

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from .errors import Error
 from .formats.listing import decode_key
-from .indexing.table import Rows, each_entry
+from .indexing.scp import AFTER_OFFSET, BEFORE_KEY
+from .indexing.table import Entry, Rows, Table, each_entry
 from .locator import Locator
 from .record import Readable
 from .storage.overlap import for_each, overlapped
@@ -27,62 +28,83 @@ _COLD_STEP, _COLD_STRETCH = 1 << 19, 1 << 20
 # What to expect of a record whose size is not known, and how far in to look whether it is cached.
 _USUAL_SIZE = 1 << 18
 _INSIDE = 1 << 15
-# The judge of a line reads a little before the key.
-_MARGIN = 128
+
+_new = tuple.__new__
 
 
-def _stretches(entries: np.ndarray, max_step: int, block: int) -> list[tuple[int, int, int]]:
-    """Cut entries into stretches that lie together in one file: their first, their end, and their bytes."""
-    if min(known_sizes := entries["nbytes"].tolist()) > max_step:  # Then none lie together.
-        return [(i, i + 1, nbytes) for i, nbytes in enumerate(known_sizes)]
-    offsets, files = entries["offset"], entries["file"]
-    steps = np.diff(offsets)
-    follows = (files[1:] == files[:-1]) & (steps >= 0) & (offsets[:-1] >= 0)
-    sizes = np.where(entries["codec"] > 0, entries["nbytes"], _USUAL_SIZE)
-    sizes[:-1] = np.where(follows & (entries["codec"][:-1] == 0), steps, sizes[:-1])
-    blocks = offsets // block
-    joins = follows & (steps <= max_step) & (blocks[1:] == blocks[:-1])
-    firsts = np.append(0, np.flatnonzero(~joins) + 1)
-    ends = np.append(firsts[1:], len(entries))
-    last_sizes = np.where(ends - firsts > 1, np.minimum(sizes[ends - 1], max_step), sizes[ends - 1])
-    nbytes = offsets[ends - 1] - offsets[firsts] + last_sizes
-    return list(zip(firsts.tolist(), ends.tolist(), nbytes.tolist(), strict=True))
+class _Stretch(NamedTuple):
+    """Rows that lie together in one file: the first and the end among the rows given, and their bytes."""
+
+    first: int
+    end: int
+    file: int
+    start: int
+    stop: int
+    last_offset: int
+
+
+def _stretches(
+    table: Table, rows: Sequence[int], entries: Sequence[Entry], max_step: int, block: int
+) -> Iterator[_Stretch]:
+    """A stretch goes on while the next record starts at most `max_step` later, in the same `block` of the file."""
+    firsts = [
+        at
+        for at, (before, entry) in enumerate(itertools.pairwise(entries), 1)
+        if not 0 <= entry.offset - before.offset <= max_step
+        or entry.offset // block != before.offset // block
+        or entry.file != before.file
+        or before.offset < 0
+    ]
+    for first, end in itertools.pairwise([0, *firsts, len(entries)]):
+        head, last = entries[first], entries[end - 1]
+        nbytes = table.likely_size(rows[end - 1], last)
+        if last.codec:
+            start = head.offset - head.key_distance
+        else:  # Take in all that the judge of a line will read.
+            start, nbytes = (
+                head.offset - head.key_nbytes - 1 - BEFORE_KEY,
+                max(nbytes or _USUAL_SIZE, AFTER_OFFSET),
+            )
+        yield _new(
+            _Stretch, (first, end, head.file, start if start > 0 else 0, last.offset + nbytes, last.offset)
+        )
 
 
 def fetch_ahead(locator: Locator, rows: np.ndarray) -> None:
     """Start the requests that reading those rows will make, in any order, and do not wait."""
-    table, near = locator.index.whole(), locator.near
+    table = locator.index.whole()
     rows = rows[np.lexsort((table.rows["offset"][rows], table.rows["file"][rows]))]
-    entries, following = table.entries(rows), table.entries(np.minimum(rows + 1, len(table) - 1))
-    files, offsets = entries["file"], np.maximum(entries["offset"], 0)
-    # A record whose size is not known ends before the next line's.
-    steps = np.where(following["file"] == files, following["offset"] - offsets, 0)
-    sizes = np.where(entries["codec"] > 0, entries["nbytes"], np.where(steps > 0, steps, _USUAL_SIZE))
-    starts = np.maximum(offsets - entries["key_nbytes"] - entries["key_distance"] - _MARGIN, 0)
-    stops = offsets + sizes + np.where(entries["codec"] > 0, 0, near // 64)
-    blocks = offsets // (_STRETCH * near)
-    joins = (np.diff(files) == 0) & (np.diff(blocks) == 0) & (starts[1:] - stops[:-1] <= _NEIGHBOURS * near)
-    firsts = np.append(0, np.flatnonzero(~joins) + 1)
-    sources = locator.archives.sources
-    with contextlib.suppress(Error):  # Each record will meet the error itself, and name its key.
-        for_each(locator.archives.open, set(files.tolist()) - sources.keys(), at_once=True)
-    # A stretch of lines is read on past its last one, whose size is a guess.
-    stops[1:][joins & (entries["codec"][1:] == 0)] += _USUAL_SIZE
-    ends = np.maximum.reduceat(stops, firsts)
-    for file, start, stop in zip(files[firsts].tolist(), starts[firsts].tolist(), ends.tolist(), strict=True):
-        if file in sources:
-            sources[file].prefetch(start, stop)
+    entries, archives, near = list(each_entry(table.entries(rows))), locator.archives, locator.near
+    stretches = _stretches(table, rows.tolist(), entries, _NEIGHBOURS * near, _STRETCH * near)
+    by_file: dict[int, list[_Stretch]] = {}
+
+    def open_and_fetch(file: int) -> None:
+        with contextlib.suppress(Error):  # Each record will meet the error itself, and name its key.
+            source = archives.open(file)
+            for stretch in by_file[file]:
+                source.prefetch(stretch.start, stretch.stop)
+
+    for stretch in stretches:
+        by_file.setdefault(stretch.file, []).append(stretch)
+    for file in by_file.keys() & archives.sources.keys():
+        open_and_fetch(file)
+    for_each(open_and_fetch, by_file.keys() - archives.sources.keys(), at_once=True)
 
 
-def is_cold(locator: Locator, row: int) -> bool:
-    """Whether reading that row may wait for a disk or a mount. Asking costs no wait, as a first read would."""
+def is_cold(locator: Locator, rows: Rows) -> bool:
+    """Whether reading those rows may wait for a disk or a mount. Asking costs no wait, as a first read would."""
     if locator.runs_commands or locator.is_remote:
         return False
-    entry = locator.index.whole().entry(row)
+    table, archives = locator.index.whole(), locator.archives
+    entry = table.entry(int(rows[0]))
+    if archives.sources and entry.file not in archives.sources:  # Opening its file would wait.
+        entry = next(
+            (each for each in each_entry(table.entries(rows)) if each.file in archives.sources), entry
+        )
     # Its first page is shared with a neighbour, and may have been read for its header.
     inside = max(0, entry.offset) + (entry.nbytes // 2 if entry.codec else _INSIDE)
     try:
-        source = locator.archives.open(entry.file)
+        source = archives.open(entry.file)
         return source.is_worth_prefetching(min(inside, source.size - 1))
     except Error:  # Each record will meet the error itself, and name its key.
         return False
@@ -100,11 +122,9 @@ def read_in_order(
     if not len(rows):
         return iter(())
     table = locator.index.whole()
-    entries, packed, locate = table.entries(rows), table.packed_keys(rows), locator.locate
+    entries, packed, locate = list(each_entry(table.entries(rows))), table.packed_keys(rows), locator.locate
     numbers = rows if isinstance(rows, range) else rows.tolist()
-    lines = list(
-        zip(numbers, each_entry(entries), decode_key(packed).split("\0"), packed.split(b"\0"), strict=False)
-    )
+    lines = list(zip(numbers, entries, decode_key(packed).split("\0"), packed.split(b"\0"), strict=False))
 
     def each_result(first: int, end: int, held: Source | None) -> Iterator[Result]:
         for row, entry, key, name in lines[first:end]:
@@ -116,17 +136,14 @@ def read_in_order(
                 result = on_error(row, key, error)
             yield result
 
-    def fetch(stretch: tuple[int, int, int]) -> Iterable[Result]:
-        first, end, nbytes = stretch
+    def fetch(stretch: _Stretch) -> Iterable[Result]:
+        first, end, file, start, stop, last_offset = stretch
         if end - first == 1:
             return list(each_result(first, end, None))
-        _, entry, _, name = lines[first]
         try:
-            source = locator.archives.open(entry.file)
-            stop = min(source.size, entry.offset + nbytes)
-            held = HeldSource(
-                source, max(0, min(stop, entry.offset) - max(len(name) + 2, entry.key_distance)), stop
-            )
+            source = locator.archives.open(file)
+            stop = min(stop, last_offset + max_step, source.size)
+            held = HeldSource(source, min(start, stop), stop)
         except Error:  # Each record will meet the error itself, and name its key.
             held = None
         # They are decoded only as the caller comes to them, while their output is still in the processor's cache.
@@ -134,12 +151,13 @@ def read_in_order(
 
     if locator.runs_commands:  # They run one at a time, and only when their turn has come.
         return each_result(0, len(lines), None)
-    is_cold_pass = wants_values and isinstance(rows, range) and len(rows) > 1 and is_cold(locator, rows[0])
-    if is_cold_pass:
-        stretches = _stretches(entries, _COLD_STEP, _COLD_STRETCH)
-    else:
-        stretches = _stretches(entries, _NEIGHBOURS * locator.near, _STRETCH * locator.near)
+    is_cold_pass = wants_values and isinstance(rows, range) and len(rows) > 1 and is_cold(locator, rows)
+    near = locator.near
+    max_step, block = (_COLD_STEP, _COLD_STRETCH) if is_cold_pass else (_NEIGHBOURS * near, _STRETCH * near)
     fetched = overlapped(
-        fetch, stretches, at_once=locator.is_remote or is_cold_pass, nbytes=lambda each: each[2]
+        fetch,
+        _stretches(table, numbers, entries, max_step, block),
+        at_once=locator.is_remote or is_cold_pass,
+        nbytes=lambda stretch: stretch.stop - stretch.start,
     )
     return itertools.chain.from_iterable(fetched)

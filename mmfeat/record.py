@@ -10,7 +10,7 @@ from zlib import crc32
 import numpy as np
 
 from .errors import Damage, Error, StaleIndexError
-from .formats.codec import Codec
+from .formats.codec import Codec, Layout
 from .storage.source import PAGE, Buffer, Source, Spans
 
 Value: TypeAlias = Any
@@ -18,8 +18,6 @@ Value: TypeAlias = Any
 
 SMALL_RECORD = 2 * PAGE
 """Up to this size a record is fetched whole, whatever is wanted of it."""
-# From this size on, a plain record is read straight into its array.
-_DIRECT_FROM = 1 << 14
 # A view larger than this may only ever be sliced, so it is not fetched ahead.
 _MAX_PREFETCHED_VIEW = 4 << 20
 
@@ -85,7 +83,7 @@ class Record(NamedTuple):
     offset: int
     codec: Codec
     nbytes: int
-    rows: int
+    length: int
     cols: int
     header_crc: int
     """The checksum of the bytes from `key_distance` before the offset to the end of the header."""
@@ -96,16 +94,16 @@ class Record(NamedTuple):
     """Called if the record is not where the index says."""
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.codec, self.nbytes, self.length, self.cols)
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return self.codec.shape(self.rows, self.cols)
+        return self.codec.shape(self.length, self.cols)
 
     @property
     def dtype(self) -> np.dtype:
         return self.codec.dtype
-
-    @property
-    def length(self) -> int:
-        return self.rows
 
     @property
     def is_array(self) -> bool:
@@ -120,8 +118,8 @@ class Record(NamedTuple):
         return self
 
     def read(self, start: int, stop: int, copy: bool = False) -> Value:
-        codec, nbytes, rows, count = self.codec, self.nbytes, self.rows, stop - start
-        if copy and nbytes >= _DIRECT_FROM and codec.is_plain and codec.dtype.isnative:
+        codec, nbytes, rows, count = self.codec, self.nbytes, self.length, stop - start
+        if copy and codec.is_plain and nbytes >= self.source.direct_from and codec.dtype.isnative:
             out = np.empty(codec.shape(count, self.cols), codec.dtype)
             self._read_straight_into(out, start)
             return out
@@ -140,12 +138,12 @@ class Record(NamedTuple):
 
     def fill(self, out: np.ndarray, start: int, left: int = 0) -> None:
         """With `left`, the columns start there, and `out` may have fewer than the record has."""
-        codec, nbytes, rows, count = self.codec, self.nbytes, self.rows, len(out)
+        codec, nbytes, rows, count = self.codec, self.nbytes, self.length, len(out)
         if (
             codec.is_plain
-            and nbytes >= _DIRECT_FROM
+            and nbytes >= self.source.direct_from
             and out.dtype == codec.dtype
-            and out.shape[1:] == self.shape[1:]
+            and (codec.ndim < 2 or out.shape[1] == self.cols)
         ):
             return self._read_straight_into(out, start)
         if count == rows:
@@ -162,23 +160,22 @@ class Record(NamedTuple):
         codec = self.codec
         if not codec.has_meta:
             return {}
-        spans = codec.meta_spans(self.nbytes, self.rows, self.cols)
+        spans = codec.meta_spans(self.nbytes, self.length, self.cols)
         buffer, pos = self._fetch() if spans is None else self._fetch_spans(spans)
         try:
-            return codec.meta(buffer, pos, len(buffer) - pos if spans else self.nbytes, self.rows, self.cols)
+            return codec.meta(
+                buffer, pos, len(buffer) - pos if spans else self.nbytes, self.length, self.cols
+            )
         except Damage as damage:
             raise self._blame(damage) from None
 
     def stored_bytes(self) -> bytes:
         buffer, pos = self._fetch()
-        return buffer[pos : pos + self.nbytes]
-
-    def prefetch(self) -> None:
-        self.source.prefetch(self.offset - self.key_distance, self.offset + self.nbytes)
+        return bytes(buffer[pos : pos + self.nbytes])
 
     def _check(self, front: bytes | bytearray) -> None:
         """Hold the bytes from the stored key to the end of the header against the index."""
-        if crc32(front) != self.header_crc or not front.startswith(self.stored_key):
+        if crc32(front) != self.header_crc or (self.stored_key and not front.startswith(self.stored_key)):
             self.source.check()
             if self.discard_index is not None:
                 self.discard_index()
@@ -220,7 +217,7 @@ class Record(NamedTuple):
         The head of a record and the bytes of some of its rows, joined, are a smaller record of the same codec.
         """
         nbytes = self.nbytes
-        if nbytes > SMALL_RECORD and (spans := self.codec.spans(nbytes, self.rows, self.cols, start, stop)):
+        if nbytes > SMALL_RECORD and (spans := self.codec.spans(nbytes, self.length, self.cols, start, stop)):
             head, first, length, _, count = spans
             if self.source.is_remote and self.codec.is_plain:
                 # The response shows the object's version, so the header is not worth a request.
@@ -235,19 +232,20 @@ class Record(NamedTuple):
             if nbytes - count * length > count * self.source.near:
                 buffer, pos = self._fetch_spans(spans)
                 return buffer, pos, len(buffer) - pos, stop - start, 0
-        return *self._fetch(), nbytes, self.rows, start
+        return *self._fetch(), nbytes, self.length, start
 
     def _read_straight_into(self, out: np.ndarray, start: int) -> None:
         source, offset = self.source, self.offset
         front_start, values_start = offset - self.key_distance, offset + self.codec.head
         front = bytearray(values_start - front_start)
         if start:
-            source.read_into(values_start + start * out.itemsize * math.prod(out.shape[1:]), [out])
+            first = values_start + start * out.itemsize * math.prod(out.shape[1:])
+            source.read_into(first, first + out.nbytes, [out])
             if source.is_remote:  # As in `_fetch_rows`.
                 return
-            source.read_into(front_start, [front])
+            source.read_into(front_start, values_start, [front])
         else:
-            source.read_into(front_start, [front, out])
+            source.read_into(front_start, values_start + out.nbytes, [front, out])
         self._check(front)
 
     def _prepare_view(self, mapped: Buffer, start: int, stop: int) -> None:
@@ -258,11 +256,11 @@ class Record(NamedTuple):
         if nbytes <= SMALL_RECORD:  # The caller is about to touch this very page.
             return self._check(mapped[offset - self.key_distance : offset + codec.head])
         front, first, length = offset - self.key_distance, 0, nbytes
-        if stop - start == self.rows:
+        if stop - start == self.length:
             # The header's page is shared with a neighbour, so the next one tells if the record is cached.
             if cached := source.read_if_cached(front, ((offset + codec.head) | (PAGE - 1)) + 2):
                 return self._check(cached[: self.key_distance + codec.head])
-        elif spans := codec.spans(nbytes, self.rows, self.cols, start, stop):
+        elif spans := codec.spans(nbytes, self.length, self.cols, start, stop):
             _, first, length, stride, count = spans
             length += stride * (count - 1)
         if 0 < length <= _MAX_PREFETCHED_VIEW:

@@ -34,9 +34,8 @@ class FetchedRun(NamedTuple):
 
     def values(self) -> np.ndarray:
         """A new array with one record in each row. The run must have been read `as_array`."""
-        first, head = self.first, self.first.codec.head
-        nbytes = first.dtype.itemsize * int(np.prod(first.shape))
-        return windows(self.buffer, self.positions + head, nbytes).view(first.dtype).reshape(-1, *first.shape)
+        first = self.first
+        return first.codec.decode_many(self.buffer, self.positions, first.length, first.cols)
 
 
 def read_run(locator: Locator, rows: Rows, *, as_array: bool = False) -> FetchedRun | None:
@@ -45,16 +44,15 @@ def read_run(locator: Locator, rows: Rows, *, as_array: bool = False) -> Fetched
     With `as_array` they must also be plain and of one shape.
     """
     table = locator.index.whole()
-    if (
-        len(rows) < MIN_RECORDS
-        or table.ranges is not None
-        or locator.runs_commands
-        or table.entry(int(rows[0])).nbytes > SMALL_RECORD
-    ):
+    if len(rows) < MIN_RECORDS or table.ranges is not None or locator.runs_commands:
+        return None
+    # Following a line only to find it large would make a batch wait for one more request.
+    entry = table.entry(row := int(rows[0]))
+    if (entry.nbytes if entry.codec else locator.last_judged_nbytes) > SMALL_RECORD:
         return None
     try:
-        name = table.key(row := int(rows[0]))
-        first = locator.locate(table, row, table.entry(row), decode_key(name), name).stored
+        name = table.key_of(entry)
+        first = locator.locate(table, row, entry, decode_key(name), name).stored
         if first.nbytes > SMALL_RECORD or not first.codec.header_decides or not first.stored_key:
             return None
         return _read(locator, table, rows, first, as_array) if table is locator.index.table else None
@@ -63,15 +61,15 @@ def read_run(locator: Locator, rows: Rows, *, as_array: bool = False) -> Fetched
 
 
 def _is_one_array(first: Record, entries: np.ndarray) -> bool:
-    is_plain = first.codec.is_plain and not first.codec.has_meta and first.nbytes > first.codec.head
-    return is_plain and bool(((entries["rows"] == first.rows) & (entries["cols"] == first.cols)).all())
+    is_alike = (entries["rows"] == first.length) & (entries["cols"] == first.cols)
+    return first.layout.stackable and bool(is_alike.all())
 
 
 def _read(locator: Locator, table: Table, rows: Rows, first: Record, as_array: bool) -> FetchedRun | None:
     entries, head, is_resolved = table.entries(rows).copy(), first.codec.head, table.header.resolved
     offsets, distances = entries["offset"], entries["key_nbytes"].astype(np.int64) + 1
     if not is_resolved:  # Each is taken to be like the first, which its header must then bear out.
-        entries["nbytes"], entries["rows"], entries["cols"] = first.nbytes, first.rows, first.cols
+        entries["nbytes"], entries["rows"], entries["cols"] = first.nbytes, first.length, first.cols
         entries["key_distance"] = distances
     unusual = (entries["codec"] != entries["codec"][0]) | (entries["key_distance"] != distances)
     if (unusual | (offsets < distances) | (entries["nbytes"] > SMALL_RECORD)).any():

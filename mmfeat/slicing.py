@@ -61,8 +61,8 @@ def _scattered(record: Readable, start: int, stop: int, rest: Any) -> tuple[np.n
     else:
         return None
     stored, firsts = record.stored, [start + row for row in rows]
-    is_sparse = stored.nbytes * (stop - start) >= _FAR_APART * len(firsts) * stored.rows
-    if not (is_sparse and stored.codec.spans(stored.nbytes, stored.rows, stored.cols, 0, 1)):
+    is_sparse = stored.nbytes * (stop - start) >= _FAR_APART * len(firsts) * stored.length
+    if not (is_sparse and stored.codec.spans(stored.nbytes, stored.length, stored.cols, 0, 1)):
         return None
     return np.concatenate([record.read(row, row + 1, True) for row in firsts], dtype=record.dtype), rest
 

@@ -194,13 +194,8 @@ class Store(Mapping[str, Value]):
     def prefetch(self, keys: Iterable[str]) -> None:
         """Start fetching these records, and return without waiting for their values."""
         rows = self.rows_of(keys)
-        if self.locator.runs_commands or not len(rows):
-            return
-        if self.locator.is_remote:
+        if len(rows) and not self.locator.runs_commands:
             fetch_ahead(self.locator, rows)
-        else:
-            for record in self._before(0).records_at(rows):
-                record.stored.prefetch()
 
     # Other stores over the same files.
 
@@ -377,7 +372,7 @@ class Store(Mapping[str, Value]):
             return batch
         wants_whole_records = request.frames is None and request.starts is None
         if wants_whole_records and not self.transforms and self.index.table.ranges is None:
-            if is_cold(self.locator, int(rows[0])):
+            if is_cold(self.locator, rows):
                 fetch_ahead(self.locator, rows)
         return fill_batch(self.locator, self.records_at(rows), request)
 
@@ -396,7 +391,7 @@ class Store(Mapping[str, Value]):
         """Each key with `copy(record)`, which for a plain array must be that array, as the caller's own."""
         for chunk in self.chunks():
             run = None if self.transforms else read_run(self.locator, chunk.selection.rows, as_array=True)
-            if run is not None and run.first.dtype.isnative:
+            if run is not None:
                 yield from zip(chunk, map(np.ndarray.copy, run.values()), strict=True)
             else:
                 yield from zip(chunk, chunk.read_each(copy), strict=True)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from . import formats
 from .errors import (
-    Damage,
     FormatError,
     TruncatedError,
     UsageError,
@@ -25,67 +25,27 @@ from .errors import (
     warn,
 )
 from .formats import lists
-from .formats.codec import Layout
 from .formats.kaldi import archive
-from .formats.kaldi.archive import each_arriving
+from .formats.kaldi.archive import Arrived, each_arriving
+from .formats.kaldi.runs import Run
 from .indexing.scanning import hints_for
 from .opening import Skipped, open_every_line
 from .options import Options, absolute, make_options
-from .record import Record, Value, whole_copy, writable
+from .record import Readable, Record, Value, whole_copy
 from .specifiers import Specifier, read_specifier
 from .storage import gzip as gzipped
 from .storage.buffered import in_order
 from .storage.pipe import PipeSource, command_pipe, open_pipe
-from .storage.source import Buffer, Cursor, MemorySource, Source
+from .storage.source import Cursor, MemorySource, Source
 from .storage.storages import LOCAL
 from .urls import is_url, name_of
 
+Result = TypeVar("Result")
 Streamed = tuple[str, Value]
-Copy = Callable[[Any], Value]
-"""Makes the caller's own value of a `Readable` or an `_Arrived`."""
+Copy = Callable[[Readable], Value]
+"""Makes the caller's own value of a record. Of a plain array, that must be the array."""
 
-
-class _Arrived:
-    """A record that has come through a pipe, with as much of `Record` as a reader of streams needs."""
-
-    __slots__ = ("_buffer", "_pos", "_record", "_whence", "codec", "length")
-
-    def __init__(self, record: Layout, buffer: Buffer, pos: int, whence: tuple[str, int, str]) -> None:
-        self._record, self._buffer, self._pos, self._whence = record, buffer, pos, whence
-        self.codec, self.length = record.codec, record.rows
-
-    @property
-    def stored(self) -> _Arrived:
-        return self
-
-    def read(self, start: int, stop: int, copy: bool) -> Value:
-        codec, _, rows, cols = self._record
-        if codec.is_plain and codec.dtype.isnative:
-            array = np.ndarray(codec.shape(rows, cols), codec.dtype, self._buffer, self._pos + codec.head)
-            # A buffer that is an array is this record's alone.
-            return array if type(self._buffer) is np.ndarray else array.copy()
-        try:
-            return writable(self._record.decode(self._buffer, self._pos))
-        except Damage as damage:
-            raise damage.at(*self._whence) from None
-
-    def meta(self) -> dict[str, Any]:
-        buffer, pos = self._buffer, self._pos
-        if type(buffer) is np.ndarray:  # Such a record is plain, so its header says it all.
-            buffer, pos = bytes(buffer[pos : pos + self.codec.head]), 0
-        try:
-            return self.codec.meta(buffer, pos, *self._record[1:])
-        except Damage as damage:
-            raise damage.at(*self._whence) from None
-
-    def stored_bytes(self) -> bytes:
-        return self._buffer[self._pos : self._pos + self._record.nbytes]
-
-    def as_record(self) -> Record:
-        """A whole `Record` with its own bytes. It costs more to make, so `stream` does without."""
-        (name, offset, key), data = self._whence, bytes(self.stored_bytes())
-        source, header_crc = MemorySource(name, data, offset), zlib.crc32(data[: self.codec.head])
-        return Record(key, source, offset, *self._record, header_crc, 0, b"", None)
+_new = tuple.__new__
 
 
 class Piped(NamedTuple):
@@ -181,16 +141,28 @@ def recognise(piped: Piped, file: IO[bytes] | Cursor) -> tuple[PipeSource, str |
     return source, None if known == "ark" or is_wave else known
 
 
-def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Streamed]:
+def _arrivals(source: Source, options: Options) -> Iterator[Arrived | Run]:
     name = source.path
     if options.duplicates != "error" or options.keys != "record":
         chosen = option("duplicates") if options.keys == "record" else either("keys=", "--key-by")
         raise UsageError(f"{name}: {chosen} needs a file; a stream gives each record as it comes")
-    hints = hints_for(_file_or_stream(name), options)
+    return each_arriving(source, hints_for(_file_or_stream(name), options))
+
+
+def _records(name: str, arrived: Arrived | Run) -> Iterator[Record]:
+    """They read from the bytes that have come, so they stay valid while the pipe goes on."""
+    buffer, base = arrived.buffer, arrived.base
+    source = MemorySource(name, buffer, base)
+    for key, pos, layout in arrived.each():
+        header_crc = zlib.crc32(buffer[pos : pos + layout.codec.head])
+        yield _new(Record, (key, source, base + pos, *layout, header_crc, 0, b"", None))
+
+
+def _until_damage(results: Iterator[Result], options: Options) -> Iterator[Result]:
     count = 0
     try:
-        for key, offset, record, buffer, pos in each_arriving(source, hints):
-            yield key, copy(_Arrived(record, buffer, pos, (name, offset, key)))
+        for result in results:
+            yield result
             count += 1
     except FormatError as error:
         if not options.salvage:
@@ -199,7 +171,17 @@ def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Stre
 
 
 def records_of_archive(source: Source, options: Options) -> Iterator[Record]:
-    return (record for _, record in _from_archive(source, options, _Arrived.as_record))
+    records = (record for each in _arrivals(source, options) for record in _records(source.path, each))
+    return _until_damage(records, options)
+
+
+def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Streamed]:
+    def values(arrived: Arrived | Run) -> Iterator[Streamed]:
+        if isinstance(arrived, Run) and (stacked := arrived.stacked()) is not None:
+            return zip(arrived.names(), map(np.ndarray.copy, stacked), strict=True)
+        return ((record.key, copy(record)) for record in _records(source.path, arrived))
+
+    return _until_damage(itertools.chain.from_iterable(map(values, _arrivals(source, options))), options)
 
 
 @contextlib.contextmanager

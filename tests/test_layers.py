@@ -8,7 +8,7 @@ from pathlib import Path
 import mmfeat
 
 ROOT = Path(mmfeat.__file__).parent
-LAYERS = ["kernels", "storage", "formats", "indexing", "record", "locator", "store", "write", "jobs"]
+LAYERS = ["kernels", "storage", "formats", "record", "indexing", "locator", "store", "write", "jobs"]
 LAYERS += ["kaldiio", "torch", "lhotse", "cli"]
 
 

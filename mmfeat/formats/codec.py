@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import Damage, Truncated
 from ..storage.maps import view
 from ..storage.source import Buffer, Spans
+from .strings import windows
 
 MAX_RANK = 32
 # A record with no values takes no room in its file, so the file's size does not bound its shape.
@@ -112,6 +113,12 @@ class Codec:
         values = np.asarray(self.decode(buffer, pos, nbytes, rows, cols, start, start + len(out)))
         np.copyto(out, values[:, left : left + out.shape[1]] if self.ndim > 1 else values, "same_kind")
 
+    def decode_many(self, buffer: Buffer, positions: np.ndarray, rows: int, cols: int) -> np.ndarray:
+        """Records of one shape, along the first axis of a new array. Their layout must be `stackable`."""
+        shape = self.shape(rows, cols)
+        values = windows(buffer, positions + self.head, self.dtype.itemsize * math.prod(shape))
+        return values.view(self.dtype).reshape(-1, *shape)
+
     def meta(self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int) -> dict[str, Any]:
         return {}
 
@@ -151,6 +158,12 @@ class Layout(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.codec.shape(self.rows, self.cols)
+
+    @property
+    def stackable(self) -> bool:
+        """Whether such a record is a native array, not empty, that says nothing beside its values."""
+        codec = self.codec
+        return codec.is_plain and codec.dtype.isnative and not codec.has_meta and self.nbytes > codec.head
 
     def decode(self, buffer: Buffer, pos: int) -> Any:
         return self.codec.decode(buffer, pos, self.nbytes, self.rows, self.cols, 0, self.rows)

@@ -6,8 +6,8 @@ import bisect
 import contextlib
 import functools
 import itertools
-import string
-from typing import NamedTuple
+import re
+from collections.abc import Callable
 from zlib import crc32
 
 import numpy as np
@@ -19,9 +19,10 @@ from ..formats.kaldi.kinds import Kinds, readings_of
 from ..formats.kaldi.settling import is_doubtful, settle_kinds
 from ..formats.listing import Listing, decode_key
 from ..options import Options
+from ..record import Record
 from ..storage import pool
 from ..storage.buffered import Buffered
-from ..storage.source import Source
+from ..storage.source import HeldSource, Source
 from ..storage.version import UNSEEN
 from .archives import Archives
 from .files import Role
@@ -30,23 +31,43 @@ from .renaming import Line, is_renaming
 from .scanning import hints_for, scan_source
 from .table import Entry
 
-MATRIX_HEADER = 32
-"""More than the header of any matrix or vector."""
+BEFORE_KEY, AFTER_OFFSET = 72, 1536
+"""The read that follows a line takes in so many bytes, which spares a small record a second one."""
 SMALL_ARCHIVE = 16 << 20
 """An archive below this size is simply scanned when in any doubt."""
 
+_MATRIX_HEADER = 32
+_MAY_START_RECORD = re.compile(rb"\s|.(?:\0|RIF| \[|NPY|AUDI)", re.DOTALL)
 _MATRICES = {matrix.MARKER + token: codec for token, codec in matrix.MARKED.items()}
-_USUAL_KEY_BYTES = (string.ascii_letters + string.digits + "-_").encode()
+_USUAL_KEY_BYTES = bytes(byte for byte in range(128) if chr(byte).isalnum()) + b"-_"
 _new = tuple.__new__
 
 
-class Located(NamedTuple):
-    """Where a line leads. `key_distance` is 0 unless the record lies just after the line's own key."""
-
-    offset: int
-    layout: Layout
-    header_crc: int
-    key_distance: int
+def record_of(
+    entry: Entry,
+    codec: Codec,
+    source: Source,
+    key: str,
+    name: bytes,
+    discard_index: Callable[[], None] | None,
+) -> Record:
+    """The record of a resolved row. `name` is the key that its file should hold before it, if it holds one."""
+    _, offset, nbytes, rows, cols, _, _, header_crc, key_distance, _ = entry
+    stored_key = name if key_distance == len(name) + 1 else b""
+    fields = (
+        key,
+        source,
+        offset,
+        codec,
+        nbytes,
+        rows,
+        cols,
+        header_crc,
+        key_distance,
+        stored_key,
+        discard_index,
+    )
+    return _new(Record, fields)
 
 
 def key_byte_flags(key_bytes: bytes) -> bytes:
@@ -59,75 +80,84 @@ class Judge:
 
     _is_key_byte = key_byte_flags(_USUAL_KEY_BYTES)
 
-    def __init__(self, source: Source, options: Options) -> None:
-        self.source, self._options = source, options
+    def __init__(
+        self, source: Source, options: Options, discard_index: Callable[[], None] | None = None
+    ) -> None:
+        self.source, self._options, self._discard_index = source, options, discard_index
         self._trusts_offsets = options.renamed
         self._own_index: Index | None = None
 
     def release(self) -> None:
         self._own_index = None
 
-    def follow(self, source: Source, key: bytes | None, offset: int, row: int = 0) -> Located:
-        """The record at `offset`, or the whole file's if that is not positive. With no key, none is compared.
+    def follow(
+        self, label: str, key: bytes, offset: int, held: Source | None = None, row: int = 0, nbytes: int = 0
+    ) -> Record:
+        """The record at `offset`, or the whole file's if that is not positive. It will go by `label`.
 
-        `source` is this judge's file, perhaps with some of its bytes at hand.
+        Its `key` is compared with the stored one, unless it is empty. `held` is this judge's file with the record
+        read already. Otherwise the header is read here, with the first `nbytes` of the record if that is more.
         """
+        size = self.source.size
         try:
             if offset <= 0:
-                return self._whole_file(key)
-            if offset > source.size:
-                raise self._stale(key, offset, f"the file has only {source.size} bytes")
+                return self._whole_file(key)._replace(key=label, source=held or self.source)
+            if offset > size:
+                raise self._stale(key, offset, f"the file has only {size} bytes")
             key_distance = len(key) + 1 if key else 0
-            start = offset - key_distance - 1 if offset > key_distance else 0
-            buffer, base = source.window(start, min(offset + MATRIX_HEADER, source.size))
+            start = offset - key_distance - BEFORE_KEY
+            start = start if start > 0 else 0
+            stop = offset + (nbytes if nbytes > AFTER_OFFSET else AFTER_OFFSET)
+            source = held or HeldSource(self.source, start, stop if stop < size else size)
+            stop = offset + _MATRIX_HEADER
+            buffer, base = source.window(start, stop if stop < size else size)
             pos = offset - base
-            has_own_key = (
-                key
-                and offset >= key_distance
-                and buffer[pos - key_distance : pos - 1] == key
-                and buffer[pos - 1] in b" \t"
-            )
-            if key and has_own_key and offset > key_distance and self._is_key_byte[buffer[start - base]]:
-                # What looks like the key may be only the end of a longer one.
-                has_own_key = self._trusts_offsets or self._is_whole_key(source, key, offset, row)
-            if key and not has_own_key:
-                if not self._trusts_offsets:
-                    return self._ask_archive(key, offset, row)
-                key_distance = 0
-            codec = None if self._options.format else _MATRICES.get(buffer[pos : pos + 5])
-            if codec is not None:
-                layout = matrix.parse(codec, buffer, pos, len(buffer))
-            elif parsed := self._parse(source, key, offset, has_own_key=key_distance > 0):
-                layout = parsed
-                buffer, base = source.window(start, offset + layout.codec.head)
+            if key:
+                front = pos - key_distance
+                has_own_key = (
+                    offset >= key_distance and buffer[front : pos - 1] == key and buffer[pos - 1] in b" \t"
+                )
+                if has_own_key and offset > key_distance and self._is_key_byte[buffer[front - 1]]:
+                    # What looks like the key may be only the end of a longer one.
+                    has_own_key = self._trusts_offsets or self._is_whole_key(source, key, offset, row)
+                if not has_own_key:
+                    if not self._trusts_offsets:
+                        return self._ask_archive(key, offset)._replace(key=label, source=source)
+                    key_distance = 0
+            if not self._options.format and (codec := _MATRICES.get(buffer[pos : pos + 5])):
+                codec, nbytes, rows, cols = matrix.parse(codec, buffer, pos, len(buffer))
+            elif layout := self._parse(source, key, offset, has_own_key=key_distance > 0):
+                codec, nbytes, rows, cols = layout
+                buffer, base = source.window(start, offset + codec.head)
                 pos = offset - base
             else:
-                return self._ask_archive(key, offset, row)
-            if offset + layout.nbytes > source.size:
-                raise Truncated(layout.nbytes, source.size - offset)
-            header_crc = crc32(buffer[pos - key_distance : pos + layout.codec.head])
-            return _new(Located, (offset, layout, header_crc, key_distance))
+                return self._ask_archive(key, offset)._replace(key=label, source=source)
+            if offset + nbytes > size:
+                raise Truncated(nbytes, size - offset)
         except Damage as damage:
-            raise damage.at(source.path, max(offset, 0), decode_key(key) if key else None) from None
+            raise damage.at(self.source.path, max(offset, 0), decode_key(key) if key else None) from None
+        crc, key = crc32(buffer[pos - key_distance : pos + codec.head]), key if key_distance else b""
+        fields = label, source, offset, codec, nbytes, rows, cols, crc, key_distance, key, self._discard_index
+        return _new(Record, fields)
 
-    def _parse(self, source: Source, key: bytes | None, offset: int, *, has_own_key: bool) -> Layout | None:
+    def _parse(self, source: Source, key: bytes, offset: int, *, has_own_key: bool) -> Layout | None:
         """Any kind of record. None if only the archive's other records can tell what it is."""
-        front = source.peek(offset - 1, 5)
         # With no key to go by, the middle of a binary record must not pass for a line of text.
-        may_start_here = front[:1].isspace() or front[1:].startswith((b"\0", b"RIF", b" [", b"NPY", b"AUDI"))
-        if not (has_own_key or may_start_here):
+        if not (has_own_key or _MAY_START_RECORD.match(source.peek(offset - 1, 5))):
             raise self._stale(key, offset, "no record starts there")
         kind = self._options.kind
-        readings, kinds = readings_of(records.parse_at(source, offset, kind)), Kinds(kind)
-        if len(readings) > 1 and not kind and key:
-            return None
-        kinds.admit(readings)
-        layout = readings[kinds.choose(readings)]
+        layout = records.parse_at(source, offset, kind)
+        if kind or not isinstance(layout, Layout):
+            readings, kinds = readings_of(layout), Kinds(kind)
+            if len(readings) > 1 and not kind and key:
+                return None
+            kinds.admit(readings)
+            layout = readings[kinds.choose(readings)]
         # A cut record can pass for a scalar or for a last line.
         may_be_cut = not layout.codec.ndim or (layout.codec.is_text and offset + layout.nbytes == source.size)
         return None if may_be_cut and has_own_key else layout
 
-    def _whole_file(self, key: bytes | None) -> Located:
+    def _whole_file(self, key: bytes) -> Record:
         source, options = self.source, self._options
         salvage = options.salvage and not options.thorough
         options = options._replace(format=options.kind, column=None, salvage=salvage)
@@ -147,14 +177,16 @@ class Judge:
                 "records; it lacks an offset or is cut short"
             )
         entry = Entry._make(rows[0].item())
-        return self._located(entry, list(scan.listing.codecs)[entry.codec - 1], has_own_key=keys[:-1] == key)
+        return self._as_listed(
+            entry, list(scan.listing.codecs)[entry.codec - 1], key, has_own_key=keys[:-1] == key
+        )
 
-    def _located(self, entry: Entry, codec: Codec, *, has_own_key: bool) -> Located:
-        layout = Layout(codec, entry.nbytes, entry.rows, entry.cols)
-        if has_own_key or not entry.key_distance:
-            return Located(entry.offset, layout, entry.header_crc, entry.key_distance)
-        header = self.source.read(entry.offset, entry.offset + codec.head)
-        return Located(entry.offset, layout, crc32(header), 0)
+    def _as_listed(self, entry: Entry, codec: Codec, key: bytes, *, has_own_key: bool) -> Record:
+        """A record as its file's own scan found it. Under another key, only its header can be checked."""
+        if entry.key_distance and not has_own_key:
+            header = self.source.read(entry.offset, entry.offset + codec.head)
+            entry = entry._replace(header_crc=crc32(header), key_distance=0)
+        return record_of(entry, codec, self.source, "", key, self._discard_index)
 
     def _archive_index(self) -> Index:
         if (index := self._own_index) is None:
@@ -162,13 +194,13 @@ class Judge:
             pool.admit(self)
         return index
 
-    def _ask_archive(self, key: bytes | None, offset: int, row: int) -> Located:
+    def _ask_archive(self, key: bytes, offset: int) -> Record:
         """Ask the archive's own index which record lies at the offset, and whether this key may mean it."""
         index = self._archive_index()
         archive = index.whole()
         found = archive.find(key) if key else None
         if found and found[1].offset == offset:
-            return self._located(found[1], archive.codecs[found[1].codec - 1], has_own_key=True)
+            return self._as_listed(found[1], archive.codecs[found[1].codec - 1], key, has_own_key=True)
         at = bisect.bisect_left(archive.rows["offset"], offset)
         if at == len(archive) and (damage := index.damage()):
             raise FormatError(f"{damage[0]}; so {_subject(key)} at byte {offset} cannot be read")
@@ -177,7 +209,7 @@ class Judge:
         stored = archive.key_of(entry)
         if key and stored != key and not (self._trusts_offsets or self._is_renamed(is_elsewhere=bool(found))):
             raise self._stale(key, offset, f"the record there is {decode_key(stored)!r}", may_be_renamed=True)
-        return self._located(entry, archive.codecs[entry.codec - 1], has_own_key=stored == key)
+        return self._as_listed(entry, archive.codecs[entry.codec - 1], key, has_own_key=stored == key)
 
     def _is_renamed(self, *, is_elsewhere: bool) -> bool:
         """Whether a key may mean a record that is stored under another."""
@@ -188,7 +220,7 @@ class Judge:
         return source.size >= SMALL_ARCHIVE and not key.isdigit()
 
     def _stale(
-        self, key: bytes | None, offset: int, finding: str, *, may_be_renamed: bool = False
+        self, key: bytes, offset: int, finding: str, *, may_be_renamed: bool = False
     ) -> StaleIndexError:
         remedy = f", or pass {option('renamed', True)} if the scp renames keys on purpose" * may_be_renamed
         return StaleIndexError(
@@ -197,7 +229,7 @@ class Judge:
         )
 
 
-def _subject(key: bytes | None) -> str:
+def _subject(key: bytes) -> str:
     return repr(decode_key(key)) if key else "a record"
 
 
@@ -248,7 +280,7 @@ class ListJudge(Judge):
     """Judges the lines of one list that point into one file. The list's other lines are its evidence."""
 
     def __init__(self, source: Source, lines: Lines, file: int) -> None:
-        super().__init__(source, lines.index.options)
+        super().__init__(source, lines.index.options, lines.index.discard)
         self._lines, self._file, self._is_key_byte = lines, file, lines.is_key_byte
 
     @functools.cached_property
@@ -274,13 +306,13 @@ class ListJudge(Judge):
             return self._lines.settled_codecs.get(self._file)
         return None
 
-    def _ask_archive(self, key: bytes | None, offset: int, row: int) -> Located:
-        located = super()._ask_archive(key, offset, row)
-        if (codec := self._settled_codec) is None or codec is located.layout.codec:
-            return located
-        layout = readings_of(records.parse_at(self.source, offset, codec.kind))[codec.kind]
-        header_crc = crc32(self.source.read(offset - located.key_distance, offset + codec.head))
-        return located._replace(layout=layout._replace(codec=codec), header_crc=header_crc)
+    def _ask_archive(self, key: bytes, offset: int) -> Record:
+        record = super()._ask_archive(key, offset)
+        if (codec := self._settled_codec) is None or codec is record.codec:
+            return record
+        _, nbytes, rows, cols = readings_of(records.parse_at(self.source, offset, codec.kind))[codec.kind]
+        header_crc = crc32(self.source.read(offset - record.key_distance, offset + codec.head))
+        return record._replace(codec=codec, nbytes=nbytes, length=rows, cols=cols, header_crc=header_crc)
 
     def _is_renamed(self, *, is_elsewhere: bool) -> bool:
         self._trusts_offsets = self._verdict  # Then every line's offset has been seen to start a record.

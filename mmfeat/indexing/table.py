@@ -33,6 +33,8 @@ _MANY_KEYS = 64
 _VALIDATED_AT_ONCE = 1 << 13
 _HASHED_AT_ONCE = 1 << 16
 _LARGEST = 1 << 60
+# A line that is further from the next is more likely of a subset than of so large a record.
+_LONGEST_STEP = 1 << 20
 
 
 class Entry(NamedTuple):
@@ -219,6 +221,14 @@ class Table:
 
     def entry(self, row: int) -> Entry:
         return _new(Entry, _ROW.unpack_from(self._buffer, self._rows_at + row * _ROW_SIZE))
+
+    def likely_size(self, row: int, entry: Entry) -> int:
+        """The record's size. An unresolved line's ends before the next line's, if that is near; otherwise 0."""
+        if entry.codec or row + 1 == len(self.rows):
+            return entry.nbytes
+        following = self.entry(row + 1)
+        step = following.offset - entry.offset
+        return step if following.file == entry.file and 0 < step <= _LONGEST_STEP else 0
 
     def entries(self, rows: Rows) -> np.ndarray:
         return self.rows[rows.start : rows.stop] if isinstance(rows, range) else self.rows.take(rows)

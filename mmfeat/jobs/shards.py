@@ -32,7 +32,9 @@ def as_one_array(chunk: Store) -> np.ndarray | None:
 def pieces_of(record: Readable) -> Iterable[Value]:
     """A record's values: at once, or if it is large and its rows can be read apart, a piece at a time."""
     stored, length = record.stored, record.length
-    if stored.nbytes <= _PIECE_BYTES or not stored.codec.spans(stored.nbytes, stored.rows, stored.cols, 0, 1):
+    if stored.nbytes <= _PIECE_BYTES or not stored.codec.spans(
+        stored.nbytes, stored.length, stored.cols, 0, 1
+    ):
         return [record.read(0, length, True)]
-    step = max(1, stored.rows * _PIECE_BYTES // stored.nbytes)
+    step = max(1, stored.length * _PIECE_BYTES // stored.nbytes)
     return (record.read(start, min(length, start + step), True) for start in range(0, length, step))

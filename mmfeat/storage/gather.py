@@ -18,6 +18,19 @@ _LARGEST_REQUEST = 4 << 20
 _REQUESTS_PER_THREAD = 256
 
 
+def merge_near(
+    starts: np.ndarray, stops: np.ndarray, near: int, files: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The requests for some sorted ranges: the number of each request's first range, and the request's size."""
+    begins_request = np.ones(len(starts), bool)
+    blocks = starts // _LARGEST_REQUEST
+    begins_request[1:] = (starts[1:] - stops[:-1] > near) | (blocks[1:] != blocks[:-1])
+    if files is not None:
+        begins_request[1:] |= files[1:] != files[:-1]
+    firsts = np.flatnonzero(begins_request)
+    return firsts, np.maximum.reduceat(stops, firsts) - starts[firsts]
+
+
 def gather(
     open_file: Callable[[int], Source],
     files: np.ndarray,
@@ -32,15 +45,8 @@ def gather(
     order = starts.argsort()  # With the next line, several times faster than `lexsort`.
     order = order[files[order].argsort(kind="stable")]
     files, starts, stops = files[order], starts[order], stops[order]
-    begins_request = np.ones(len(order), bool)
-    begins_request[1:] = (
-        (files[1:] != files[:-1])
-        | (starts[1:] - stops[:-1] > near)
-        | (starts[1:] // _LARGEST_REQUEST != starts[:-1] // _LARGEST_REQUEST)
-    )
-    firsts = np.flatnonzero(begins_request)
+    firsts, sizes = merge_near(starts, stops, near, files)
     files, offsets = files[firsts], starts[firsts]
-    sizes = np.maximum.reduceat(stops, firsts) - offsets
     positions = np.cumsum(sizes) - sizes + MARGIN
     buffer = bytearray(int(positions[-1] + sizes[-1]))
 
@@ -55,5 +61,5 @@ def gather(
 
     in_parts(read_part, len(firsts), min(threads, len(firsts) // _REQUESTS_PER_THREAD))
     found = np.empty(len(order), np.int64)
-    found[order] = starts + (positions - offsets)[np.cumsum(begins_request) - 1]
+    found[order] = starts + np.repeat(positions - offsets, np.diff(firsts, append=len(order)))
     return buffer, found

@@ -16,7 +16,7 @@ from .. import kernels
 from ..errors import file_error
 from . import maps, pool
 from .overlap import MAX_THREADS, in_parts
-from .source import PAGE, Source, Target, Window, bytes_of, size_of
+from .source import PAGE, Source, Target, Window, bytes_of
 from .timing import CACHED_READ, PATIENCE, PATIENCE_PER_BYTE, Recheck
 from .version import Version, changed, confirm, identify, open_file, stamp_of
 
@@ -104,27 +104,26 @@ class FileSource(Source):
                 return data
         except OSError:
             pass
-        self._read_again(start, [again := bytearray(stop - start)])
+        self._read_again(start, stop, [again := bytearray(stop - start)])
         return bytes(again)
 
-    def read_into(self, start: int, targets: Sequence[Target]) -> None:
+    def read_into(self, start: int, stop: int, targets: Sequence[Target]) -> None:
         file = self._file or self._reopen()
         try:
             done = preadv(file.fd, targets, start)  # type: ignore[arg-type]
-            if done == size_of(targets) and fstat(file.fd).st_ctime_ns == file.ctime_ns:
+            if done == stop - start and fstat(file.fd).st_ctime_ns == file.ctime_ns:
                 return
         except OSError:
             pass
-        self._read_again(start, targets)
+        self._read_again(start, stop, targets)
 
-    def _read_again(self, start: int, targets: Sequence[Target]) -> None:
+    def _read_again(self, start: int, stop: int, targets: Sequence[Target]) -> None:
         """After a short read, an error or a sign of change. A new descriptor also mends NFS's stale ones."""
-        parts = list(map(bytes_of, targets))
-        if (stop := start + sum(map(len, parts))) > self.size:
+        if stop > self.size:
             raise self.overrun(stop)
         file = self._reopen()
         try:
-            for part in parts:
+            for part in map(bytes_of, targets):
                 while len(part):
                     if not (done := preadv(file.fd, [part], start)):
                         raise changed(self.path)
@@ -212,9 +211,8 @@ class MappedSource(FileSource):
         mapped = self.map() if stop - start <= 2 * PAGE else self._cached_map((start + stop) // 2)
         return (self.read(start, stop), start) if mapped is None or stop > self.size else (mapped, 0)
 
-    def read_into(self, start: int, targets: Sequence[Target]) -> None:
-        is_large = size_of(targets) > 2 * PAGE
-        (Source if is_large else FileSource).read_into(self, start, targets)
+    def read_into(self, start: int, stop: int, targets: Sequence[Target]) -> None:
+        (Source if stop - start > 2 * PAGE else FileSource).read_into(self, start, stop, targets)
 
     def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
         if len(starts) >= _MANY_RANGES and (mapped := self._cached_map(int(starts[-1]))) is not None:

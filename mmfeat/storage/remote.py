@@ -15,6 +15,7 @@ from ..errors import Error, FileError, MissingFileError
 from ..urls import child_of, folder_of, is_web, name_of, origin_of, without_query
 from . import ahead
 from .clients import Reply, Status, client_of
+from .gather import merge_near
 from .overlap import for_each, in_background, overlapped
 from .source import REMOTE_NEAR, Source
 from .storage_options import StorageOptions
@@ -78,28 +79,17 @@ class RemoteSource(Source):
 
     def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
         """Ranges that follow one another closely, as the columns of a crop do, share a request."""
-        stops, requests = starts + sizes, list[list[int]]()
-        for i, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
-            if (
-                requests
-                and 0 <= start - stops[i - 1] <= self.near
-                and stop - starts[requests[-1][0]] <= _LARGEST_REQUEST
-                and not ahead.pieces.find(self._owner, start, stop)
-            ):
-                requests[-1].append(i)
-            else:
-                requests.append([i])
+        firsts, request_sizes = merge_near(starts, starts + sizes, self.near)
+        ends = [*firsts[1:].tolist(), len(starts)]
 
-        def read_together(ranges: list[int]) -> None:
-            first = int(starts[ranges[0]])
-            data = memoryview(self.read(first, int(stops[ranges[-1]])))
+        def read_together(request: int) -> None:
+            ranges = range(firsts[request], ends[request])
+            base = int(starts[ranges[0]])
+            data = memoryview(self.read(base, base + int(request_sizes[request])))
             for i in ranges:
-                out[positions[i] : positions[i] + sizes[i]] = data[starts[i] - first : stops[i] - first]
+                out[positions[i] : positions[i] + sizes[i]] = data[starts[i] - base :][: sizes[i]]
 
-        def nbytes(ranges: list[int]) -> int:
-            return int(stops[ranges[-1]] - starts[ranges[0]])
-
-        for_each(read_together, requests, at_once=len(requests) > 1, nbytes=nbytes)
+        for_each(read_together, range(len(firsts)), at_once=len(firsts) > 1, nbytes=request_sizes.item)
 
     def prefetch(self, start: int, stop: int) -> None:
         stop = min(stop, self.size)

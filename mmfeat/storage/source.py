@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import math
 import mmap
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,13 +33,6 @@ def bytes_of(target: Target) -> memoryview:
     return target.reshape(-1).view(np.uint8).data if isinstance(target, np.ndarray) else memoryview(target)
 
 
-def size_of(targets: Sequence[Target]) -> int:
-    nbytes = 0
-    for target in targets:
-        nbytes += target.nbytes if isinstance(target, np.ndarray) else len(target)
-    return nbytes
-
-
 class Source:
     """The bytes of one version of one file, by offset. It has no cursor, so threads can share it.
 
@@ -53,6 +48,8 @@ class Source:
     """Whether every request is known to wait, so that requests should overlap from the first one on."""
     near = 2 * PAGE
     """A gap up to this size costs less to read than another request does."""
+    direct_from: float = 1 << 14
+    """From this size on, plain values are best read straight into their array."""
     first_read = PAGE
     """How many bytes a parser should ask for before it knows how many it needs."""
     damage: str | None = None
@@ -65,21 +62,20 @@ class Source:
         """A buffer that holds those bytes, and perhaps others. It saves a copy of bytes that are in memory."""
         return self.read(start, stop), start
 
-    def read_into(self, start: int, targets: Sequence[Target]) -> None:
-        """Fill the targets, one after another, with the bytes from `start` on."""
-        parts = list(map(bytes_of, targets))
-        buffer, base = self.window(start, start + sum(map(len, parts)))
+    def read_into(self, start: int, stop: int, targets: Sequence[Target]) -> None:
+        """Fill the targets, one after another, with those bytes. Together they must have just that size."""
+        buffer, base = self.window(start, stop)
         data = memoryview(buffer)[start - base :]
-        for part in parts:
+        for part in map(bytes_of, targets):
             part[:], data = data[: len(part)], data[len(part) :]
 
     def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
-        """Read each range of bytes to its position in `out`, with many in flight if storage is slow."""
+        """Read each of some sorted ranges to its position in `out`, with many in flight if storage is slow."""
         memory = memoryview(out)
 
         def read_one(task: tuple[int, int, int]) -> None:
             start, size, position = task
-            self.read_into(start, [memory[position : position + size]])
+            self.read_into(start, start + size, [memory[position : position + size]])
 
         tasks = zip(starts.tolist(), sizes.tolist(), positions.tolist(), strict=True)
         for_each(read_one, tasks, at_once=self.is_remote and len(starts) > 1)
@@ -124,14 +120,16 @@ class Source:
 class MemorySource(Source):
     """Bytes that have no file, such as a command's output. `base` is the offset of the first."""
 
-    def __init__(self, path: str, data: bytes, base: int = 0) -> None:
+    direct_from = math.inf
+
+    def __init__(self, path: str, data: Buffer, base: int = 0) -> None:
         self.path = path
         self.size = base + len(data)
         self._data, self._base = data, base
 
     def read(self, start: int, stop: int) -> bytes:
         data, base = self.window(start, stop)
-        return data[start - base : stop - base]
+        return bytes(data[start - base : stop - base])
 
     def window(self, start: int, stop: int) -> Window:
         if stop > self.size:
@@ -142,13 +140,16 @@ class MemorySource(Source):
 class HeldSource(Source):
     """Another source with one stretch of it read already, so that the records there share a request."""
 
-    __slots__ = ("_start", "_stop", "_window", "parent")
+    first_read = 256
 
     def __init__(self, parent: Source, start: int, stop: int) -> None:
-        self.parent, self.path, self.size = parent, parent.path, parent.size
-        self.is_remote, self.near = parent.is_remote, parent.near
-        self._start, self._stop = start, stop
+        self.parent, self.size, self._start, self._stop = parent, parent.size, start, stop
         self._window = parent.window(start, stop)
+
+    # One is made for each unindexed line, so it copies no more of its parent than every read needs.
+    path = property(attrgetter("parent.path"))
+    near = property(attrgetter("parent.near"))
+    is_remote = property(attrgetter("parent.is_remote"))
 
     def read(self, start: int, stop: int) -> bytes:
         buffer, base = self.window(start, stop)
@@ -159,11 +160,11 @@ class HeldSource(Source):
             return self._window
         return self.parent.window(start, stop)
 
-    def read_into(self, start: int, targets: Sequence[Target]) -> None:
-        if self._start <= start and start + size_of(targets) <= self._stop:
-            super().read_into(start, targets)
+    def read_into(self, start: int, stop: int, targets: Sequence[Target]) -> None:
+        if self._start <= start and stop <= self._stop:
+            super().read_into(start, stop, targets)
         else:
-            self.parent.read_into(start, targets)
+            self.parent.read_into(start, stop, targets)
 
     def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
         if self._start <= starts.min() and (starts + sizes).max() <= self._stop:
@@ -220,5 +221,5 @@ class Cursor(io.RawIOBase):
     def readinto(self, target: Any) -> int:
         start, stop = self._advance(len(target))
         if start < stop:
-            self._source.read_into(start, [memoryview(target)[: stop - start]])
+            self._source.read_into(start, stop, [memoryview(target)[: stop - start]])
         return stop - start

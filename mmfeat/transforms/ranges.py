@@ -74,13 +74,13 @@ def with_range(record: Record, bounds: Sequence[int]) -> Readable:
     if not (record.is_array and shape and (wanted.first_col < 0 or len(shape) == 2)):
         fault = f"is a {record.codec.name} record of shape {shape}, which cannot take its scp line's range"
     elif (
-        wanted.first_row > record.rows
-        or wanted.last_row >= record.rows + _ROW_TOLERANCE
+        wanted.first_row > record.length
+        or wanted.last_row >= record.length + _ROW_TOLERANCE
         or wanted.last_col >= record.cols
     ):
         fault = f"has the shape {shape}, so its scp line's range {wanted} is too long (ends are inclusive)"
     else:
-        top, height = extent(wanted.first_row, wanted.last_row, record.rows)
+        top, height = extent(wanted.first_row, wanted.last_row, record.length)
         left, width = extent(wanted.first_col, wanted.last_col, record.cols)
         cols = slice(left, left + width) if width < record.cols else None
         return Part(record, range(top, top + height), cols)

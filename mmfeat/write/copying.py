@@ -37,7 +37,7 @@ def keeps_encoding(record: Record, compress: int | None, text: bool) -> bool:
         return True
     if not compress:
         return not isinstance(codec, matrix.Compressed)
-    token, fixed = matrix.method_of(compress, record.rows)
+    token, fixed = matrix.method_of(compress, record.length)
     return fixed is None and matrix.MARKED[token] is codec
 
 
@@ -55,7 +55,7 @@ def archive_record(
         data = stored.stored_bytes()
         if stored.codec.is_text and not data.endswith(b"\n"):
             data += b"\n"
-        return Layout(stored.codec, len(data), stored.rows, stored.cols), [data]
+        return Layout(stored.codec, len(data), stored.length, stored.cols), [data]
     array, meta = array_of(record, dtype), record.meta()
     try:
         if stored.codec.kind in ("pairs", "real-pairs", "posterior"):

@@ -7,7 +7,6 @@ stream's, both as the `Scanner` finds them.
 
 from __future__ import annotations
 
-import functools
 import re
 import zlib
 from collections.abc import Iterator
@@ -111,27 +110,21 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     return None
 
 
-class Streamed(NamedTuple):
-    """A record of a stream. Its bytes are in `buffer` from `pos`; an array there is for this record alone."""
+class Arrived(NamedTuple):
+    """A record of a stream. `base` is the offset of `buffer`. A buffer that is an array is this record's alone."""
 
     key: str
     offset: int
     layout: Layout
     buffer: Buffer
-    pos: int
+    base: int
+
+    def each(self) -> list[tuple[str, int, Layout]]:
+        """As for a `Run`."""
+        return [(self.key, self.offset - self.base, self.layout)]
 
 
-# A named tuple's own constructor would add a quarter to the time that a small record takes.
-_streamed = functools.partial(tuple.__new__, Streamed)
-
-
-def _each_of_run(run: runs.Run) -> Iterator[Streamed]:
-    keys, positions = decode_key(run.keys().packed()).split("\0"), run.positions
-    offsets, buffers = (run.base + positions).tolist(), [run.buffer] * len(run)
-    return map(_streamed, zip(keys, offsets, run.each_layout(), buffers, positions.tolist(), strict=False))
-
-
-def _take_large(scanner: Scanner, source: PipeSource, codec: Codec) -> Iterator[Streamed]:
+def _take_large(scanner: Scanner, source: PipeSource, codec: Codec) -> Iterator[Arrived]:
     """The large plain records that come next, each in a buffer of its own with its values aligned."""
     padding, (buffer, base) = -codec.head % 64, source.ahead(scanner.pos, 0)
     while found := _KEY_AND_SPACE.match(buffer, scanner.pos - base):
@@ -148,12 +141,12 @@ def _take_large(scanner: Scanner, source: PipeSource, codec: Codec) -> Iterator[
         if own is None:
             raise Truncated(layout.nbytes, source.size - offset).at(source.path, offset, key)
         scanner.pos = offset + layout.nbytes
-        yield Streamed(key, offset, layout, own, padding)
+        yield Arrived(key, offset, layout, own, offset - padding)
 
 
 def _release(
     held: list[tuple[Parsed, bytes]], kinds: Kinds, scalars: dict[Codec, Codec]
-) -> Iterator[Streamed]:
+) -> Iterator[Arrived]:
     """Settle the kind of the records that were held back. `scalars` keeps how reals in text are read."""
     layouts = [
         parsed.readings[kinds.commit(parsed.readings)] if parsed.readings else parsed.layout
@@ -163,11 +156,13 @@ def _release(
         scalars[text.REAL_SCALAR] = text.scalar_codec({data.strip() for _, data in held})
     for (parsed, data), layout in zip(held, layouts, strict=True):
         codec = scalars.get(layout.codec, layout.codec)
-        yield Streamed(decode_key(parsed.key), parsed.offset, layout._replace(codec=codec), data, 0)
+        yield Arrived(
+            decode_key(parsed.key), parsed.offset, layout._replace(codec=codec), data, parsed.offset
+        )
     held.clear()
 
 
-def each_arriving(source: Source, hints: Hints) -> Iterator[Streamed]:
+def each_arriving(source: Source, hints: Hints) -> Iterator[Arrived | runs.Run]:
     """An archive's records as they arrive, with no index.
 
     Records of doubtful kind are held back until later ones settle it, or a thousand have not.
@@ -178,7 +173,7 @@ def each_arriving(source: Source, hints: Hints) -> Iterator[Streamed]:
             size *= 2
         _scan_keyless(source, hints, listing := Listing())
         offset, layout = listing.first()
-        yield Streamed(hints.stem, offset, layout, source.peek(offset, layout.nbytes), 0)
+        yield Arrived(hints.stem, offset, layout, source.peek(offset, layout.nbytes), offset)
         return
     kinds = Kinds(hints.kind)
     scanner = Scanner(source, kinds, salvage=hints.salvage, stream=True)
@@ -188,7 +183,7 @@ def each_arriving(source: Source, hints: Hints) -> Iterator[Streamed]:
     try:
         for found in scanner:
             if isinstance(found, runs.Run):
-                yield from _each_of_run(found)
+                yield found
                 continue
             key, offset, _, layout, readings = found
             buffer, base = source.ahead(offset, layout.nbytes)
@@ -197,7 +192,7 @@ def each_arriving(source: Source, hints: Hints) -> Iterator[Streamed]:
                 if len(held) >= _MAX_HELD or not readings or kinds.settled(readings):
                     yield from _release(held, kinds, scalars)
                 continue
-            yield Streamed(decode_key(key), offset, layout, buffer, offset - base)
+            yield Arrived(decode_key(key), offset, layout, buffer, base)
             if pipe and layout.nbytes >= _LEAST_TAKEN and isinstance(layout.codec, matrix.Plain | audio.Wave):
                 yield from _take_large(scanner, pipe, layout.codec)
     except FormatError:

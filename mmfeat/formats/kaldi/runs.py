@@ -16,7 +16,7 @@ import numpy as np
 from ...errors import Damage
 from ...storage.source import Buffer
 from ..codec import Codec, Layout
-from ..listing import KEY, ROW, Listing
+from ..listing import KEY, ROW, Listing, decode_key
 from ..strings import Strings, windows
 from . import matrix, text
 
@@ -75,9 +75,19 @@ class Run:
     def keys(self) -> Strings:
         return Strings(self.buffer, self.positions - self._key_nbytes - 1, self._key_nbytes)
 
-    def each_layout(self) -> Iterable[Layout]:
-        """For binary records only, as lines of text differ in size."""
-        return itertools.repeat(self.layouts) if isinstance(self.layouts, Layout) else self.layouts
+    def names(self) -> list[str]:
+        return decode_key(self.keys().packed()).split("\0")[:-1]
+
+    def each(self) -> Iterable[tuple[str, int, Layout]]:
+        """Each key, position and layout. For binary records only, as lines of text differ in size."""
+        layouts = itertools.repeat(self.layouts) if isinstance(self.layouts, Layout) else self.layouts
+        return zip(self.names(), self.positions.tolist(), layouts, strict=False)
+
+    def stacked(self) -> np.ndarray | None:
+        """All the records as one array, if they are plain and of one shape."""
+        if not (isinstance(layout := self.layouts, Layout) and layout.stackable):
+            return None
+        return layout.codec.decode_many(self.buffer, self.positions, layout.rows, layout.cols)
 
     def add_to(self, listing: Listing) -> None:
         layouts = [self.layouts] if isinstance(self.layouts, Layout) else self.layouts
