@@ -18,14 +18,14 @@ from .errors import (
     StaleIndexError,
     UsageError,
 )
-from .formats.kaldi.examples import Example
-from .formats.sparse import Sparse
 from .handles import Info, LazyArray
 from .opening import open
 from .parallel import get_threads, set_threads
 from .store import Store
 
 if TYPE_CHECKING:
+    from .formats.kaldi.examples import Example
+    from .formats.sparse import Sparse
     from .jobs.converting import convert
     from .jobs.indexing import index
     from .jobs.statistics import load_stats, stats
@@ -39,8 +39,10 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that a program that only reads starts quickly.
 _LAZY = {
+    "Example": "formats.kaldi.examples",
     "Join": "joining",
     "Problem": "jobs.verifying",
+    "Sparse": "formats.sparse",
     "Stats": "moments",
     "Writer": "write.writer",
     "convert": "jobs.converting",

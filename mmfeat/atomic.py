@@ -59,12 +59,14 @@ def share_like(fd: int, models: set[Access], *, folder: bool = False) -> None:
         return
     # The group to keep is that of the model which depends on its group most.
     first = min(models, key=lambda model: (model.mode & 0o007, model.group, model.mode))
-    if all(model.owner == first.owner for model in models):
+    status = os.fstat(fd)
+    if status.st_uid != first.owner and all(model.owner == first.owner for model in models):
         with contextlib.suppress(OSError):  # Only root may give a file away.
             os.fchown(fd, first.owner, -1)
-    with contextlib.suppress(OSError):
-        os.fchown(fd, -1, first.group)
-    status = os.fstat(fd)
+    if status.st_gid != first.group:
+        with contextlib.suppress(OSError):
+            os.fchown(fd, -1, first.group)
+        status = os.fstat(fd)
     alike = all((model.group, model.acl) == (status.st_gid, first.acl) for model in models)
     acl = first.acl if alike else None
     has_acl = _set_acl(fd, acl)

@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import formats
 from .datafolder import DATA, present
 from .errors import MissingFileError, UsageError
 from .formats.listing import encode_key
 from .formats.members import NAMES, columns_of
+from .formats.names import CONTAINERS
+from .formats.table import by_suffix
 from .indexing.inputs import as_texts, find_inputs
 from .opening import as_store
 from .options import Path, make_options
@@ -29,13 +30,13 @@ def are_containers(source: Path | Iterable[Path], options: dict[str, Any]) -> bo
     if first == without_query(first) and present(first, DATA, make_options(**options).storage(first)):
         return False
     if options.get("format"):
-        return options["format"] in formats.CONTAINERS
+        return options["format"] in CONTAINERS
     try:
         inputs = find_inputs(texts, make_options(**options))
     except MissingFileError:
         return False
     paths = map(inputs.path, range(len(inputs.names)))
-    return any(formats.by_suffix(path) in formats.CONTAINERS for path in paths)
+    return any(by_suffix(path) in CONTAINERS for path in paths)
 
 
 def open_columns(source: Path | Iterable[Path], raw: Any, options: dict[str, Any]) -> dict[str, Store]:

@@ -78,17 +78,13 @@ class Cut(NamedTuple):
     bounds: Range
 
     @property
+    def is_in_table(self) -> bool:
+        return self.storage == Storage.TABLE
+
+    @property
     def stored_key(self) -> bytes:
         """The key before the matrix in its archive, if the manifest says."""
         return self.details.partition(b" ")[2] if self.storage == Storage.OFFSET else b""
-
-
-def cut_of(table: Table, row: int, key: str) -> Cut | None:
-    """None if the row is not from a manifest."""
-    if table.ranges is None or not (note := table.note(row)):
-        return None
-    storage, _, details = note.partition(b" ")
-    return Cut(key, storage, details, Range(*table.ranges[row].tolist()))
 
 
 def _rows_of(cut: Cut, record: Readable) -> Readable:
@@ -107,6 +103,13 @@ class Cuts:
 
     def __init__(self, index: Index, open_table: Callable[[str], Callable[[str], Readable]]) -> None:
         self._index, self._open_table = index, functools.cache(open_table)
+
+    def at(self, table: Table, row: int, key: str) -> Cut | None:
+        """None if the row is not from a manifest."""
+        if table.ranges is None or not (note := table.note(row)):
+            return None
+        storage, _, details = note.partition(b" ")
+        return Cut(key, storage, details, Range(*table.ranges[row].tolist()))
 
     def from_table(self, cut: Cut, path: str) -> Readable:
         """A cut whose matrix is found by its key in another table."""

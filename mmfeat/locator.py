@@ -6,16 +6,13 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from .cuts import Cuts, cut_of
 from .errors import FormatError, StaleIndexError
 from .formats.listing import encode_key
-from .formats.manifests import Storage
 from .indexing.archives import Archives, Moment
 from .indexing.index import Index
 from .indexing.inputs import as_texts, find_inputs, one_file
 from .indexing.pointer import Pointer, check_inputs
-from .indexing.scp import Judge, Lines, ListJudge, record_of
-from .indexing.table import Entry, Rows, Table
+from .indexing.table import Entry, Rows, Table, record_of
 from .options import Options, Path
 from .record import Readable
 from .storage.source import REMOTE_NEAR, Source
@@ -23,6 +20,10 @@ from .transforms.ranges import with_range
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+    # These load formats that an indexed store has no use for.
+    from .cuts import Cuts
+    from .indexing.scp import Judge, Lines
 
 _MAX_REOPENED = 8
 
@@ -91,10 +92,14 @@ class Locator:
 
     @functools.cached_property
     def lines(self) -> Lines:
+        from .indexing.scp import Lines
+
         return Lines(self.archives)
 
     @functools.cached_property
     def _cuts(self) -> Cuts:
+        from .cuts import Cuts
+
         return Cuts(self.index, self._open_table)
 
     def _open_table(self, path: str) -> Callable[[str], Readable]:
@@ -117,8 +122,7 @@ class Locator:
         return find
 
     def _new_judge(self, file: int, source: Source, is_cut: bool) -> Judge:
-        index = self.index
-        judge = Judge(source, index.options, index.discard) if is_cut else ListJudge(source, self.lines, file)
+        judge = self.lines.judge(source, file, is_cut=is_cut)
         if file in self._sources:  # A command's output is new each time.
             self._judges[file] = judge
         return judge
@@ -142,9 +146,9 @@ class Locator:
         if table is not self.index.table:  # Opening a file has shown the saved shapes to be out of date.
             table = self.index.whole()
             return self.locate(table, row, table.entry(row), key, name, held, keep)
-        cut = None if table.note_starts is None else cut_of(table, row, key)
+        cut = None if table.note_starts is None else self._cuts.at(table, row, key)
         if cut is not None:
-            if cut.storage == Storage.TABLE:
+            if cut.is_in_table:
                 return self._cuts.from_table(cut, source.path)
             name = cut.stored_key
         if entry.codec:

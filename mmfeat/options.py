@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .errors import UsageError, option
-from .formats import FORMATS, LISTS
 from .formats.kaldi.kinds import KINDS
 from .storage.storage_options import NO_OPTIONS, StorageOptions
 from .storage.storages import Storage, Storages
@@ -17,8 +16,7 @@ from .urls import is_url
 
 Path: TypeAlias = "str | os.PathLike[str]"
 
-_CHOICES = {
-    "format": (None, *FORMATS, *LISTS, *KINDS),
+_CHOICES: dict[str, tuple[str, ...]] = {
     "keys": ("record", "stem", "path"),
     "duplicates": ("error", "first", "last"),
     "io": ("auto", "mmap", "pread"),
@@ -78,11 +76,14 @@ def checked_raw(raw: Any) -> tuple[str, int]:
 def make_options(**given: Any) -> Options:
     if unknown := given.keys() - set(_NAMES):
         raise UsageError(f"there is no option {min(unknown)!r}; the options are {', '.join(_NAMES)}")
-    for name, choices in _CHOICES.items():
+    all_choices = dict(_CHOICES)
+    if given.get("format") is not None:
+        from .formats.table import FORMATS, LISTS
+
+        all_choices["format"] = (*FORMATS, *LISTS, *KINDS)
+    for name, choices in all_choices.items():
         if name in given and given[name] not in choices:
-            raise UsageError(
-                f"{option(name, given[name])} is unknown; choose from {', '.join(filter(None, choices))}"
-            )
+            raise UsageError(f"{option(name, given[name])} is unknown; choose from {', '.join(choices)}")
     column = given.get("column")
     if column is not None and not (isinstance(column, str) and re.fullmatch(r"[^./\0][^/\0]{0,99}", column)):
         raise UsageError(f"{option('column', column)} is no column; give one such as 'fbank.npy' or 'labels'")

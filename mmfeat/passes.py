@@ -11,8 +11,7 @@ import numpy as np
 
 from .errors import Error
 from .formats.listing import decode_key
-from .indexing.scp import AFTER_OFFSET, BEFORE_KEY
-from .indexing.table import Entry, Rows, Table, each_entry
+from .indexing.table import AFTER_OFFSET, BEFORE_KEY, Entry, Rows, Table, each_entry
 from .locator import Locator
 from .record import Readable
 from .storage.overlap import for_each, overlapped

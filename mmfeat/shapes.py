@@ -11,7 +11,7 @@ import numpy as np
 from . import parallel
 from .errors import Error
 from .formats.codec import Codec
-from .formats.lists import EXACT
+from .formats.listing import EXACT
 from .indexing.archives import Moment
 from .indexing.table import Table
 from .locator import Locator, Recipe

@@ -392,7 +392,7 @@ class Store(Mapping[str, Value]):
         for chunk in self.chunks():
             run = None if self.transforms else read_run(self.locator, chunk.selection.rows, as_array=True)
             if run is not None:
-                yield from zip(chunk, map(np.ndarray.copy, run.values()), strict=True)
+                yield from zip(chunk, map(np.array, run.values()), strict=True)
             else:
                 yield from zip(chunk, chunk.read_each(copy), strict=True)
 

@@ -13,7 +13,6 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from . import formats
 from .errors import (
     FormatError,
     TruncatedError,
@@ -28,7 +27,8 @@ from .formats import lists
 from .formats.kaldi import archive
 from .formats.kaldi.archive import Arrived, each_arriving
 from .formats.kaldi.runs import Run
-from .indexing.scanning import hints_for
+from .formats.table import HEAD, by_content, by_suffix, refuse_by_name
+from .indexing.content import hints_for
 from .opening import Skipped, open_every_line
 from .options import Options, absolute, make_options
 from .record import Readable, Record, Value, whole_copy
@@ -131,9 +131,9 @@ def recognise(piped: Piped, file: IO[bytes] | Cursor) -> tuple[PipeSource, str |
     known = specifier.table or (None if options.kind else options.format) or ("raw" if options.raw else None)
     if known is None:
         head = source.peek(0, 14)
-        formats.refuse_by_name(name, head)
-        arrived = bytes(source.ahead(0, 0)[0][: formats.HEAD])  # A live pipe must not be waited on for more.
-        known = formats.by_content(arrived, -1) or formats.by_suffix(name)
+        refuse_by_name(name, head)
+        arrived = bytes(source.ahead(0, 0)[0][:HEAD])  # A live pipe must not be waited on for more.
+        known = by_content(arrived, -1) or by_suffix(name)
         if known is None and not options.kind and lists.sniff_scp(source.ahead(0, 0)[0], name):
             known = "scp"
     # A wave is read from the pipe itself, since only there is an odd size in its header a placeholder.
@@ -178,7 +178,7 @@ def records_of_archive(source: Source, options: Options) -> Iterator[Record]:
 def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Streamed]:
     def values(arrived: Arrived | Run) -> Iterator[Streamed]:
         if isinstance(arrived, Run) and (stacked := arrived.stacked()) is not None:
-            return zip(arrived.names(), map(np.ndarray.copy, stacked), strict=True)
+            return zip(arrived.names(), map(np.array, stacked), strict=True)
         return ((record.key, copy(record)) for record in _records(source.path, arrived))
 
     return _until_damage(itertools.chain.from_iterable(map(values, _arrivals(source, options))), options)
@@ -223,10 +223,10 @@ def _is_archive(path: str, table: str | None, options: Options) -> bool:
     ):
         return False
     with opened(path, options) as file:
-        head = file.read(formats.HEAD)
+        head = file.read(HEAD)
     if head.startswith(gzipped.MAGIC):
         with contextlib.suppress(zlib.error):
-            head = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, formats.HEAD)
+            head = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, HEAD)
     if options.format and not options.kind:
         return options.format == "ark"
     return table == "ark" or archive.sniff_arrays(head, 0)

@@ -83,7 +83,7 @@ class Codec:
         return codec_from(cls.family, name, dtype, head, ndim, inner)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return codec_from, self.spec
+        return self.of, self.spec[1:]
 
     def shape(self, rows: int, cols: int) -> tuple[int, ...]:
         return (rows, cols, *self.inner) if self.ndim > 1 else (rows,) * self.ndim

@@ -34,6 +34,8 @@ ROW = np.dtype(
         ("key_nbytes", "<u2"),
     ]
 )
+EXACT = -2
+"""In place of a range's last column, it says that the record has just these rows, as a Lhotse cut does."""
 _FLUSH = 1 << 14
 _FEW_ROWS = 256
 PACK_FROM = 1 << 20

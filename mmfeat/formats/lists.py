@@ -26,8 +26,6 @@ from .strings import Strings, checksums, windows
 
 KEYLESS = -1
 """The offset of a line that names a whole file or a command."""
-EXACT = -2
-"""In place of a range's last column, it says that the record has just these rows, as a Lhotse cut does."""
 MAX_LOCATION = 1 << 16
 COLUMNS = ("inputs", "labels")
 

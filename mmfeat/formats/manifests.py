@@ -24,8 +24,8 @@ from ..errors import Damage, FormatError
 from ..storage.source import Source
 from . import lilcom
 from .codec import Layout
-from .listing import BOM, MAX_KEY, encode_key
-from .lists import EXACT, KEYLESS, MAX_LOCATION, ListBuilder, ParsedList, split_range, text_lines
+from .listing import BOM, EXACT, MAX_KEY, encode_key
+from .lists import KEYLESS, MAX_LOCATION, ListBuilder, ParsedList, split_range, text_lines
 
 MAX_LINE = 1 << 24
 

@@ -18,10 +18,10 @@ from ..storage.pipe import run_command
 from ..storage.source import Source
 from ..storage.version import UNSEEN, Version, changed
 from ..urls import is_url
+from .content import open_content
 from .files import VERSION_FIELDS, File, Role
 from .index import Index, forbidden_command, own_index
 from .paths import Paths
-from .scanning import open_content
 from .table import Rows
 
 _SMALL_GZIP = 1 << 20

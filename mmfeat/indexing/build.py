@@ -6,9 +6,11 @@ import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .. import formats, parallel
+from .. import parallel
 from ..formats.kaldi.settling import settle_kinds
 from ..formats.listing import PACK_FROM
+from ..formats.names import CONTAINERS
+from ..formats.table import by_suffix
 from ..options import Options
 from ..storage.buffered import Buffered
 from ..storage.source import Source
@@ -16,11 +18,12 @@ from ..storage.storages import LOCAL
 from ..storage.version import changed
 from ..urls import is_url
 from .catalog import Catalog
+from .content import hints_for, open_content
 from .files import Role, read_file
 from .header import Header
 from .inputs import IN_FOLDER, Inputs, one_file
 from .merging import merge
-from .scanning import Scan, hints_for, open_content, scan_file
+from .scanning import Scan, scan_file
 from .sidecar import SUFFIX, DamagedSidecar, Sections, places
 from .table import Table
 
@@ -47,7 +50,7 @@ def _scan_from_sidecar(path: str, declared: str | None, options: Options) -> Sca
         if table is None or table.header.damage or table.header.duplicates or not table.header.formats:
             return None
         # Which column members have depends on all of a store's files.
-        if table.header.formats[0] in formats.CONTAINERS and formats.by_suffix(path) != "npz":
+        if table.header.formats[0] in CONTAINERS and by_suffix(path) != "npz":
             return None
         table.check_all()
         file = read_file(table.sidecar, 0)

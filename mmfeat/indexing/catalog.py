@@ -20,12 +20,13 @@ from ..options import Options
 from ..storage.overlap import overlapped
 from ..storage.storages import Storages
 from ..storage.version import Version, current_stamp
+from ..storage.whole import MAP_FROM
 from ..urls import is_url, without_query
 from . import sidecar as sidecars
+from .content import hints_for
 from .files import VERSION_FIELDS, Role, same_content
 from .header import Header
 from .inputs import Inputs
-from .scanning import hints_for
 from .sidecar import DamagedSidecar, Pieces, Sections, Sidecar
 from .table import Table
 
@@ -187,7 +188,12 @@ class Catalog:
     def _as_saved(self, pieces: Pieces, path: str | None) -> Sidecar:
         """The sidecar that was just made: mapped if that can be, so that processes share its memory."""
         with contextlib.suppress(DamagedSidecar):
-            if path and (saved := self._load(path)) and saved.digest() == pieces.digest:
+            if (
+                path
+                and pieces.nbytes >= MAP_FROM
+                and (saved := self._load(path))
+                and saved.digest() == pieces.digest
+            ):
                 return saved
         return Sidecar(b"".join(pieces), path)
 

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import CommandError, FormatError, StaleIndexError, UsageError, option, warn
-from ..formats import CONTAINERS
 from ..formats.codec import Codec
+from ..formats.names import CONTAINERS
 from ..options import Options
 from ..storage import whole
 from ..storage.version import Version, changed
-from .build import build
 from .catalog import Catalog
 from .files import File, Role, read_file
 from .header import Header
@@ -57,7 +56,7 @@ class Index:
         if base is None:
             self.sidecar_was, base, _ = self.catalog.find()
         if base is None:
-            base = self.catalog.save(*build(inputs, options, executor))
+            base = self._build(executor)
         self.base = self.table = base
         """`base` is what the scan found. For a list, `table` may also have the records' shapes."""
         self.identity = _identity(self.base)
@@ -70,6 +69,11 @@ class Index:
                 has_same_sizes = len(table) == len(base) and len(table.files) == len(base.files)
                 if has_same_sizes and _identity(table) == self.identity:
                     self.table = table
+
+    def _build(self, executor: Executor | None = None) -> Table:
+        from .build import build  # It loads every format, which a fresh sidecar spares.
+
+        return self.catalog.save(*build(self.inputs, self.options, executor))
 
     def check_options(self) -> None:
         header, inputs = self.base.header, self.inputs
@@ -104,7 +108,7 @@ class Index:
         if table is not self.base:
             self.drop_shapes()
             return
-        self.sidecar_was, table = "damaged", self.catalog.save(*build(self.inputs, self.options))
+        self.sidecar_was, table = "damaged", self._build()
         if _identity(table) != self.identity:
             raise self.stale()
         self.base = self.table = table

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from .. import formats
 from ..errors import DuplicateKeyError, FormatError, option
 from ..formats import lists, members
 from ..formats.listing import ROW, Chunk, Listing, decode_key, encode_key, place_keys, placed_rows
+from ..formats.names import split_name
 from ..options import Options
 from ..urls import without_credentials
 from .files import File, Role, pack_files
@@ -28,7 +28,7 @@ def _renamer(name: str, path: str, scan: Scan, keys: str, ending: bytes) -> Call
     ending = b"" if scan.listing.passed_over is None else ending
     if keys == "record" or scan.role != Role.DATA:
         return (lambda key: key.removesuffix(ending)) if ending else None
-    stem = encode_key(formats.split_name(path)[0])
+    stem = encode_key(split_name(path)[0])
     folder = encode_key(os.path.join(os.path.dirname(name), "")) if keys == "path" else b""
     if scan.listing.uses_stem:
         return lambda key: folder + key
@@ -80,7 +80,7 @@ def _not_strays(files: list[File], skipped: Iterable[int]) -> list[int]:
     """A skipped file that is named like the data around it, as feats.2 is like feats.1, is damaged data."""
 
     def suffix(file: File) -> str:
-        return re.sub(r"\d+", "0", formats.split_name(file.name)[1])
+        return re.sub(r"\d+", "0", split_name(file.name)[1])
 
     taken = {suffix(file) for file in files if file.role != Role.SKIPPED} if skipped else set()
     return [number for number in skipped if not taken or suffix(files[number]) in taken - {"", ".txt"}]
@@ -119,7 +119,7 @@ def merge(inputs: Inputs, scans: Sequence[Scan], options: Options) -> tuple[Head
         if scan.format:
             format_names[scan.format] = None
         if not name and (scan.listing.uses_stem or options.keys != "record"):
-            stem = formats.split_name(path)[0]
+            stem = split_name(path)[0]
         if (parsed := scan.parsed) is None:
             rename = _renamer(inputs.plain_name(number), path, scan, options.keys, ending)
             listing.absorb(scan.listing, number, rename)

@@ -25,14 +25,13 @@ from ..storage.buffered import Buffered
 from ..storage.source import HeldSource, Source
 from ..storage.version import UNSEEN
 from .archives import Archives
+from .content import hints_for
 from .files import Role
 from .index import Index, own_index
 from .renaming import Line, is_renaming
-from .scanning import hints_for, scan_source
-from .table import Entry
+from .scanning import scan_source
+from .table import AFTER_OFFSET, BEFORE_KEY, Entry, record_of
 
-BEFORE_KEY, AFTER_OFFSET = 72, 1536
-"""The read that follows a line takes in so many bytes, which spares a small record a second one."""
 SMALL_ARCHIVE = 16 << 20
 """An archive below this size is simply scanned when in any doubt."""
 
@@ -41,33 +40,6 @@ _MAY_START_RECORD = re.compile(rb"\s|.(?:\0|RIF| \[|NPY|AUDI)", re.DOTALL)
 _MATRICES = {matrix.MARKER + token: codec for token, codec in matrix.MARKED.items()}
 _USUAL_KEY_BYTES = bytes(byte for byte in range(128) if chr(byte).isalnum()) + b"-_"
 _new = tuple.__new__
-
-
-def record_of(
-    entry: Entry,
-    codec: Codec,
-    source: Source,
-    key: str,
-    name: bytes,
-    discard_index: Callable[[], None] | None,
-) -> Record:
-    """The record of a resolved row. `name` is the key that its file should hold before it, if it holds one."""
-    _, offset, nbytes, rows, cols, _, _, header_crc, key_distance, _ = entry
-    stored_key = name if key_distance == len(name) + 1 else b""
-    fields = (
-        key,
-        source,
-        offset,
-        codec,
-        nbytes,
-        rows,
-        cols,
-        header_crc,
-        key_distance,
-        stored_key,
-        discard_index,
-    )
-    return _new(Record, fields)
 
 
 def key_byte_flags(key_bytes: bytes) -> bytes:
@@ -263,6 +235,12 @@ class Lines:
                     listings[file] = own_index(source.path, source.version, options).whole().listing()
         settled = settle_kinds(listings, lambda file: Buffered(sources[file]))
         return {file: next(iter(each.codecs)) for file, each in settled.items() if len(each.codecs) == 1}
+
+    def judge(self, source: Source, file: int, *, is_cut: bool) -> Judge:
+        """A manifest's cuts go by ids of their own, so its other lines are no evidence."""
+        return (
+            Judge(source, self.index.options, self.index.discard) if is_cut else ListJudge(source, self, file)
+        )
 
     def _first_row(self, file: int) -> int:
         order, bounds = self._by_file

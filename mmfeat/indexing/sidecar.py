@@ -88,6 +88,7 @@ class Pieces:
         text = json.dumps(header._replace(sections=extents, body=size)._asdict()).encode()
         text += b" " * len(_padding(_PREAMBLE.size + len(text)))
         self._front = _PREAMBLE.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text
+        self.nbytes = len(self._front) + size + len(self._checksums)
         self.digest = zlib.crc32(self._checksums, zlib.crc32(self._front))
         """What `Sidecar.digest` will give."""
 

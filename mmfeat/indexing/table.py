@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 from zlib import crc32
 
@@ -13,15 +13,19 @@ import numpy as np
 from .. import kernels
 from ..errors import FormatError
 from ..formats.codec import Codec, codec_from
-from ..formats.listing import ROW, Listing, decode_key
-from ..formats.lists import EXACT
+from ..formats.kaldi import matrix  # noqa: F401  # The usual codecs; see `_codec`.
+from ..formats.listing import EXACT, ROW, Listing, decode_key
 from ..formats.strings import Strings
+from ..record import Record
+from ..storage.source import Source
 from ..storage.timing import Recheck
 from .files import FILE, check_files
 from .header import CodecSpec
 from .sidecar import DamagedSidecar, Sections, Sidecar
 
 MAX_RECORDS = (1 << 31) - 1
+BEFORE_KEY, AFTER_OFFSET = 72, 1536
+"""The read that follows an unresolved line takes in so many bytes, which spares a small record a second one."""
 Rows = range | np.ndarray
 """Numbers of rows of a table."""
 
@@ -59,6 +63,33 @@ def each_entry(entries: np.ndarray) -> Iterator[Entry]:
     return map(_new, [Entry] * len(entries), _ROW.iter_unpack(entries.tobytes()))
 
 
+def record_of(
+    entry: Entry,
+    codec: Codec,
+    source: Source,
+    key: str,
+    name: bytes,
+    discard_index: Callable[[], None] | None,
+) -> Record:
+    """The record of a resolved row. `name` is the key that its file should hold before it, if it holds one."""
+    _, offset, nbytes, rows, cols, _, _, header_crc, key_distance, _ = entry
+    stored_key = name if key_distance == len(name) + 1 else b""
+    fields = (
+        key,
+        source,
+        offset,
+        codec,
+        nbytes,
+        rows,
+        cols,
+        header_crc,
+        key_distance,
+        stored_key,
+        discard_index,
+    )
+    return _new(Record, fields)
+
+
 def slot_shift(count: int) -> int:
     return 32 - min(32, (3 * count).bit_length())
 
@@ -92,6 +123,8 @@ def hash_slots(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _codec(spec: CodecSpec) -> Codec:
+    if spec[0] not in Codec.classes:
+        from ..formats import table  # noqa: F401  # Loading a format registers its codecs.
     try:
         codec: Codec = codec_from(*spec)
         if codec.is_possible():

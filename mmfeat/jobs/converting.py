@@ -7,10 +7,11 @@ import os
 from collections.abc import Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .. import formats, parallel
+from .. import parallel
 from ..arriving import Arriving, one_pass
 from ..errors import UsageError, option, warn
-from ..formats import WRITABLE
+from ..formats.names import split_name
+from ..formats.table import WRITABLE
 from ..options import Path
 from ..progress import Progress
 from ..record import Readable
@@ -98,7 +99,7 @@ def _is_numbered(key: str, position: int, to: Destination) -> bool:
 def _keys_would_be_lost(to: Destination, count: str) -> UsageError:
     return UsageError(
         f"{to.path}: a {to.format} file stores no keys, so those of {count} records would be lost; "
-        f"write a folder, such as {formats.split_name(to.path)[0]}/, in the {to.format} format"
+        f"write a folder, such as {split_name(to.path)[0]}/, in the {to.format} format"
     )
 
 

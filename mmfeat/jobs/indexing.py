@@ -10,16 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import UsageError, option
-from ..formats import CONTAINERS
 from ..formats.lists import location_of
+from ..formats.names import CONTAINERS
 from ..indexing.files import Role
 from ..opening import open_with
 from ..options import Path, make_options
 from ..shapes import shapes_of_all
 from ..store import Store
 from ..urls import is_url, without_credentials
-from ..write.destinations import as_location, check_scp
-from ..write.scp import write_scp
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -82,6 +80,9 @@ def _scp_lines(store: Store) -> Iterator[bytes]:
 
 
 def export_scp(store: Store, scp: Path) -> None:
+    from ..write.destinations import as_location, check_scp
+    from ..write.scp import write_scp
+
     location, inputs = as_location(scp), store.index.inputs
     archives = [inputs.path(number) for number in range(len(inputs.names))]
     check_scp(location, archives)

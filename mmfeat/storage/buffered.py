@@ -78,12 +78,15 @@ class Buffered(Source):
                 at_once=True,
                 depth=_PIECES_IN_FLIGHT,
             )
-        kept = [memoryview(self._buffer)[start - self._base :]]
+        kept = [memoryview(self._buffer)[start - self._base :]] if start < end else []
         while end < stop:
             piece = next(self._pieces)
-            kept.append(memoryview(piece)[max(0, start - end) :])
+            if end + len(piece) > start:
+                kept.append(memoryview(piece))
             end += len(piece)
-        self._buffer, self._base = b"".join(kept), start
+        # Most looks lie within one piece, which then needs no copy.
+        self._buffer = piece if len(kept) == 1 else b"".join(kept)
+        self._base = end - len(self._buffer)
 
 
 class ReadAhead(Buffered):

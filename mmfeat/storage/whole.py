@@ -8,12 +8,13 @@ import os
 from collections.abc import Iterable
 
 from ..atomic import replacing
+from ..errors import FileError
 from ..urls import is_url
 from . import maps
 from .local import OpenFile
 from .version import open_file
 
-_MAP_FROM = 1 << 20
+MAP_FROM = 1 << 20
 
 
 class WholeFile:
@@ -22,7 +23,7 @@ class WholeFile:
     def __init__(self, path: str, *, may_map: bool) -> None:
         fd, status = open_file(path)
         file = OpenFile(fd, status)
-        mapped = maps.map_file(fd, status.st_size, path) if may_map and status.st_size >= _MAP_FROM else None
+        mapped = maps.map_file(fd, status.st_size, path) if may_map and status.st_size >= MAP_FROM else None
         self.buffer: maps.Buffer = mapped
         self.is_mapped = mapped is not None
         self._file, self._as_opened = file if self.is_mapped else None, (status.st_size, status.st_mtime_ns)
@@ -47,13 +48,17 @@ class WholeFile:
 
 def write(path: str, pieces: Iterable[bytes | memoryview], like: list[str], *, if_absent: bool) -> None:
     """The file is no more readable than those in `like`. Nobody can tell who may read a URL, so then it is private."""
+    # An attempt would lock the folder for a round trip, and keep every other thread waiting.
+    if not os.access(os.path.dirname(path), os.W_OK, effective_ids=True):
+        raise FileError(f"{path}: cannot write it, since its folder is read-only")
     private = os.stat_result((0o600, 0, 0, 0, os.geteuid(), os.getegid(), 0, 0, 0, 0))
     with replacing(path, like=[private] if any(map(is_url, like)) else like, if_absent=if_absent) as file:
         file.writelines(pieces)
 
 
 def make_folder_for(path: str) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        os.makedirs(folder, exist_ok=True)
 
 
 def remove(path: str) -> None:

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import IO, Any, NamedTuple
 
-from .. import formats
 from ..atomic import replacing
 from ..errors import FileError, UsageError, option
-from ..formats import WRITABLE, lists
+from ..formats import lists
 from ..formats.kaldi import archive
+from ..formats.table import HEAD, WRITABLE, by_suffix
 from ..options import Path
 from ..specifiers import STANDARD_STREAM, Specifier, is_command, write_specifier
 from .streams import is_stream, open_stream
@@ -61,7 +61,7 @@ def destination(
     is_folder = location.endswith("/") or os.path.isdir(location)
     name = format or ("ark" if parsed.table else "raw" if headerless else None)
     if name is None and not is_folder:
-        name = formats.by_suffix(location) or "ark"
+        name = by_suffix(location) or "ark"
     choices = sorted(each for each, writing in WRITABLE.items() if writing.suffix or not is_folder)
     if name not in choices:
         raise UsageError(f"{location}: say which format to write there, of {', '.join(choices)}")
@@ -99,7 +99,7 @@ def _is_scp(path: str) -> bool:
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
-        head = file.read(formats.HEAD)
+        head = file.read(HEAD)
     if b"\0" in head or archive.sniff_arrays(head, 0):
         return False
     return not head.strip() or path.lower().endswith(".scp") or lists.sniff_scp(head, path)

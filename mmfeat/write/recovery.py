@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import formats
 from ..errors import FormatError, TruncatedError, marked
 from ..formats import npz
 from ..formats.listing import Hints, Listing
+from ..formats.table import FORMATS
 from ..formats.zip import local_members
 from ..storage.buffered import Buffered
 from ..storage.local import open_local
@@ -37,7 +37,7 @@ def _scan(source: Source, format: str) -> tuple[Listing, FormatError | None]:
     listing = Listing()
     try:
         if source.size:
-            formats.FORMATS[format].scan(source, Hints("record"), listing)
+            FORMATS[format].scan(source, Hints("record"), listing)
     except FormatError as damage:
         return listing, damage
     return listing, None

@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 
 from ..atomic import writing_errors
 from ..errors import DuplicateKeyError, Error, UsageError, marked, option
-from ..formats import WRITABLE
 from ..formats.codec import Layout
 from ..formats.kaldi import matrix
 from ..formats.listing import decode_key, encode_key
+from ..formats.table import WRITABLE
 from ..options import Path, make_options
 from . import bulk
 from .appending import Piece
