@@ -41,6 +41,11 @@ def are_containers(source: Path | Iterable[Path], options: dict[str, Any]) -> bo
 
 def open_columns(source: Path | Iterable[Path], raw: Any, options: dict[str, Any]) -> dict[str, Store]:
     """Columns of arrays come first, since a join takes its lengths from its first store."""
+    if options.get("segments") is not None:
+        raise UsageError(
+            "segments= cuts audio, and a join of tar or zip files has other columns too; "
+            "open the audio's column with it, and join that"
+        )
     with as_store(source, **options | {"column": NAMES, "duplicates": "first", "keys": "record"}) as names:
         found, anchor = columns_of(list(map(encode_key, names))), names.name
     columns = [column for column in found if column not in ("", *_ABSENT)]

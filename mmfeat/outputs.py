@@ -57,12 +57,13 @@ def read_array(
         raise UsageError(
             f"{record.key!r} is a {record.stored.codec.name} record, not an array; use store[key]"
         )
-    shape = record.shape
-    if not shape:
+    if not (shape := record.shape):
         out = output((), record.dtype, dtype, out)
         record.fill(out.reshape(1), 0)
         return out
-    start, stop, _ = slice(start, stop).indices(shape[0])
-    out = output((max(0, stop - start), *shape[1:]), record.dtype, dtype, out)
-    record.fill(out, start)
+    if start or stop is not None:
+        start, stop, _ = slice(start, stop).indices(shape[0])
+        shape = (max(0, stop - start), *shape[1:])
+    out = output(shape, record.dtype, dtype, out)
+    record.fill(out, start or 0)
     return out

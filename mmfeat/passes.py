@@ -28,63 +28,57 @@ _COLD_STEP, _COLD_STRETCH = 1 << 19, 1 << 20
 _USUAL_SIZE = 1 << 18
 _INSIDE = 1 << 15
 
-_new = tuple.__new__
 
+class _Lines(NamedTuple):
+    """Some rows of a table. A stretch is a slice of them whose records lie together in one file."""
 
-class _Stretch(NamedTuple):
-    """Rows that lie together in one file: the first and the end among the rows given, and their bytes."""
+    table: Table
+    rows: Sequence[int]
+    entries: list[Entry]
 
-    first: int
-    end: int
-    file: int
-    start: int
-    stop: int
-    last_offset: int
-
-
-def _stretches(
-    table: Table, rows: Sequence[int], entries: Sequence[Entry], max_step: int, block: int
-) -> Iterator[_Stretch]:
-    """A stretch goes on while the next record starts at most `max_step` later, in the same `block` of the file."""
-    firsts = [
-        at
-        for at, (before, entry) in enumerate(itertools.pairwise(entries), 1)
-        if not 0 <= entry.offset - before.offset <= max_step
-        or entry.offset // block != before.offset // block
-        or entry.file != before.file
-        or before.offset < 0
-    ]
-    for first, end in itertools.pairwise([0, *firsts, len(entries)]):
-        head, last = entries[first], entries[end - 1]
-        nbytes = table.likely_size(rows[end - 1], last)
-        if last.codec:
-            start = head.offset - head.key_distance
-        else:  # Take in all that the judge of a line will read.
-            start, nbytes = (
-                head.offset - head.key_nbytes - 1 - BEFORE_KEY,
-                max(nbytes or _USUAL_SIZE, AFTER_OFFSET),
-            )
-        yield _new(
-            _Stretch, (first, end, head.file, start if start > 0 else 0, last.offset + nbytes, last.offset)
+    @classmethod
+    def of(cls, table: Table, rows: Rows) -> _Lines:
+        return cls(
+            table, rows if isinstance(rows, range) else rows.tolist(), list(each_entry(table.entries(rows)))
         )
+
+    def stretches(self, max_step: int, block: int) -> Iterator[slice]:
+        """A stretch goes on while the next record starts at most `max_step` later, in the same `block` of the file."""
+        firsts = [
+            at
+            for at, (before, entry) in enumerate(itertools.pairwise(self.entries), 1)
+            if not 0 <= entry.offset - before.offset <= max_step
+            or entry.offset // block != before.offset // block
+            or entry.file != before.file
+            or before.offset < 0
+        ]
+        return map(slice, [0, *firsts], [*firsts, len(self.entries)])
+
+    def extent(self, stretch: slice) -> range:
+        """The bytes that reading a stretch will ask for, as far as can be told."""
+        first, last = self.entries[stretch.start], self.entries[stretch.stop - 1]
+        nbytes = self.table.likely_size(self.rows[stretch.stop - 1], last)
+        if last.codec:
+            return range(first.offset - first.key_distance, last.offset + nbytes)
+        start = max(0, first.offset - first.key_nbytes - 1 - BEFORE_KEY)
+        return range(start, last.offset + max(nbytes or _USUAL_SIZE, AFTER_OFFSET))
 
 
 def fetch_ahead(locator: Locator, rows: np.ndarray) -> None:
     """Start the requests that reading those rows will make, in any order, and do not wait."""
     table = locator.index.whole()
     rows = rows[np.lexsort((table.rows["offset"][rows], table.rows["file"][rows]))]
-    entries, archives, near = list(each_entry(table.entries(rows))), locator.archives, locator.near
-    stretches = _stretches(table, rows.tolist(), entries, _NEIGHBOURS * near, _STRETCH * near)
-    by_file: dict[int, list[_Stretch]] = {}
+    lines, archives = _Lines.of(table, rows), locator.archives
+    by_file: dict[int, list[range]] = {}
+    for stretch in lines.stretches(_NEIGHBOURS * locator.near, _STRETCH * locator.near):
+        by_file.setdefault(lines.entries[stretch.start].file, []).append(lines.extent(stretch))
 
     def open_and_fetch(file: int) -> None:
         with contextlib.suppress(Error):  # Each record will meet the error itself, and name its key.
             source = archives.open(file)
-            for stretch in by_file[file]:
-                source.prefetch(stretch.start, stretch.stop)
+            for extent in by_file[file]:
+                source.prefetch(extent.start, extent.stop)
 
-    for stretch in stretches:
-        by_file.setdefault(stretch.file, []).append(stretch)
     for file in by_file.keys() & archives.sources.keys():
         open_and_fetch(file)
     for_each(open_and_fetch, by_file.keys() - archives.sources.keys(), at_once=True)
@@ -121,42 +115,40 @@ def read_in_order(
     if not len(rows):
         return iter(())
     table = locator.index.whole()
-    entries, packed, locate = list(each_entry(table.entries(rows))), table.packed_keys(rows), locator.locate
-    numbers = rows if isinstance(rows, range) else rows.tolist()
-    lines = list(zip(numbers, entries, decode_key(packed).split("\0"), packed.split(b"\0"), strict=False))
+    lines, packed, locate = _Lines.of(table, rows), table.packed_keys(rows), locator.locate
+    _, numbers, entries = lines
+    keys, names = decode_key(packed).split("\0"), packed.split(b"\0")
 
-    def each_result(first: int, end: int, held: Source | None) -> Iterator[Result]:
-        for row, entry, key, name in lines[first:end]:
-            try:
-                result = read(locate(table, row, entry, key, name, held))
-            except Error as error:
-                if on_error is None:
-                    raise
-                result = on_error(row, key, error)
-            yield result
-
-    def fetch(stretch: _Stretch) -> Iterable[Result]:
-        first, end, file, start, stop, last_offset = stretch
-        if end - first == 1:
-            return list(each_result(first, end, None))
+    def result_at(at: int, held: Source | None = None) -> Result:
         try:
-            source = locator.archives.open(file)
-            stop = min(stop, last_offset + max_step, source.size)
-            held = HeldSource(source, min(start, stop), stop)
+            return read(locate(table, numbers[at], entries[at], keys[at], names[at], held))
+        except Error as error:
+            if on_error is None:
+                raise
+            return on_error(numbers[at], keys[at], error)
+
+    def fetch(stretch: slice) -> Iterable[Result]:
+        if stretch.stop - stretch.start == 1:
+            return (result_at(stretch.start),)
+        extent, last = lines.extent(stretch), entries[stretch.stop - 1]
+        try:
+            source = locator.archives.open(last.file)
+            stop = min(extent.stop, last.offset + max_step, source.size)
+            held = HeldSource(source, min(extent.start, stop), stop)
         except Error:  # Each record will meet the error itself, and name its key.
             held = None
         # They are decoded only as the caller comes to them, while their output is still in the processor's cache.
-        return each_result(first, end, held)
+        return map(result_at, range(stretch.start, stretch.stop), itertools.repeat(held))
 
     if locator.runs_commands:  # They run one at a time, and only when their turn has come.
-        return each_result(0, len(lines), None)
+        return map(result_at, range(len(rows)))
     is_cold_pass = wants_values and isinstance(rows, range) and len(rows) > 1 and is_cold(locator, rows)
     near = locator.near
     max_step, block = (_COLD_STEP, _COLD_STRETCH) if is_cold_pass else (_NEIGHBOURS * near, _STRETCH * near)
     fetched = overlapped(
         fetch,
-        _stretches(table, numbers, entries, max_step, block),
+        lines.stretches(max_step, block),
         at_once=locator.is_remote or is_cold_pass,
-        nbytes=lambda stretch: stretch.stop - stretch.start,
+        nbytes=lambda stretch: len(lines.extent(stretch)),
     )
     return itertools.chain.from_iterable(fetched)

@@ -67,7 +67,9 @@ def frozen(value: Value) -> Value:
 def writable(value: Value) -> Value:
     """A read-only array as a new one, native and in C order. Any other value as it is."""
     if isinstance(value, np.ndarray) and not value.flags.writeable:
-        return np.array(value, None if value.dtype.isnative else value.dtype.newbyteorder("="), order="C")
+        if type(value) is np.ndarray and value.dtype.isnative:
+            return value.copy()
+        return np.array(value, value.dtype.newbyteorder("="), order="C")
     return value
 
 
@@ -173,6 +175,17 @@ class Record(NamedTuple):
         buffer, pos = self._fetch()
         return bytes(buffer[pos : pos + self.nbytes])
 
+    def prefetch(self, start: int, stop: int, most: float = math.inf) -> None:
+        """Start fetching the bytes of those rows, unless they are more than `most`."""
+        first, length = 0, self.nbytes
+        if stop - start < self.length and (
+            spans := self.codec.spans(length, self.length, self.cols, start, stop)
+        ):
+            _, first, length, stride, count = spans
+            length += stride * (count - 1)
+        if 0 < length <= most:
+            self.source.prefetch(self.offset + first, self.offset + first + length)
+
     def _check(self, front: bytes | bytearray) -> None:
         """Hold the bytes from the stored key to the end of the header against the index."""
         if crc32(front) != self.header_crc or (self.stored_key and not front.startswith(self.stored_key)):
@@ -255,14 +268,10 @@ class Record(NamedTuple):
             raise source.overrun(offset + nbytes)
         if nbytes <= SMALL_RECORD:  # The caller is about to touch this very page.
             return self._check(mapped[offset - self.key_distance : offset + codec.head])
-        front, first, length = offset - self.key_distance, 0, nbytes
+        front = offset - self.key_distance
+        # The header's page is shared with a neighbour, so the next one tells if the record is cached.
         if stop - start == self.length:
-            # The header's page is shared with a neighbour, so the next one tells if the record is cached.
             if cached := source.read_if_cached(front, ((offset + codec.head) | (PAGE - 1)) + 2):
                 return self._check(cached[: self.key_distance + codec.head])
-        elif spans := codec.spans(nbytes, self.length, self.cols, start, stop):
-            _, first, length, stride, count = spans
-            length += stride * (count - 1)
-        if 0 < length <= _MAX_PREFETCHED_VIEW:
-            source.prefetch(offset + first, offset + first + length)
+        self.prefetch(start, stop, _MAX_PREFETCHED_VIEW)
         return self._check(source.read(front, offset + codec.head))

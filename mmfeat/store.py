@@ -16,13 +16,13 @@ from .errors import Error, MissingKeyError, UsageError, printable
 from .formats.listing import decode_key, encode_key
 from .handles import Info, LazyArray
 from .indexing.index import Index
-from .indexing.table import Entry, Rows, Table
+from .indexing.table import MANY_KEYS, Entry, Rows, Table
 from .locator import Locator, Recipe
 from .options import Options, Path
 from .outputs import read_array
 from .passes import fetch_ahead, is_cold, read_in_order
 from .record import Readable, Value, frozen
-from .runs import read_run
+from .runs import MIN_RECORDS, read_run
 from .selection import Selection
 from .shapes import Shapes, shapes_of, shapes_of_all, stated_lengths
 from .slicing import select
@@ -189,13 +189,16 @@ class Store(Mapping[str, Value]):
         listed, request = _listed(keys), Request(starts, frames, pad, dtype, out)
         if len(listed) == 1:
             return fill_batch(self.locator, [self.record(listed[0])], request)
-        return self.batch_of_rows(self.rows_of(listed), request)
+        # Batches come by the thousand, so for them the kernel is soon worth loading.
+        return self.batch_of_rows(self.rows_of(listed, MIN_RECORDS), request)
 
     def prefetch(self, keys: Iterable[str]) -> None:
         """Start fetching these records, and return without waiting for their values."""
         rows = self.rows_of(keys)
-        if len(rows) and not self.locator.runs_commands:
+        if len(rows) and not self.runs_commands:
             fetch_ahead(self.locator, rows)
+            for step, transform in enumerate(self.transforms):
+                transform.prefetch(self.with_rows(rows)._before(step))
 
     # Other stores over the same files.
 
@@ -286,6 +289,10 @@ class Store(Mapping[str, Value]):
     def name(self) -> str:
         return self.index.inputs.anchor
 
+    @property
+    def runs_commands(self) -> bool:
+        return self.locator.runs_commands
+
     def open_table(self, path: Path, format: str | None = None) -> Store:
         """Open a side table, such as a utt2spk."""
         return Store(Locator.open(path, self.options.for_table(format)))
@@ -352,10 +359,10 @@ class Store(Mapping[str, Value]):
         record = (self._locator or self.locator).locate(table, row, entry, key, name, None, keep)
         return self._transformed(record) if self.transforms else record
 
-    def rows_of(self, keys: Iterable[str]) -> np.ndarray:
+    def rows_of(self, keys: Iterable[str], many: int = MANY_KEYS) -> np.ndarray:
         listed = _listed(keys)
         try:
-            rows = self.index.whole().find_many(encode_key("\0".join([*listed, ""])), len(listed))
+            rows = self.index.whole().find_many(encode_key("\0".join([*listed, ""])), len(listed), many)
         except (TypeError, UnicodeError):
             rows = None
         if rows is None or not (rows >= 0 if self._subset is None else self._subset.holds(rows)).all():

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -24,9 +23,9 @@ from .errors import (
     warn,
 )
 from .formats import lists
+from .formats.codec import Layout
 from .formats.kaldi import archive
 from .formats.kaldi.archive import Arrived, each_arriving
-from .formats.kaldi.runs import Run
 from .formats.table import HEAD, by_content, by_suffix, refuse_by_name
 from .indexing.content import hints_for
 from .opening import Skipped, open_every_line
@@ -36,11 +35,10 @@ from .specifiers import Specifier, read_specifier
 from .storage import gzip as gzipped
 from .storage.buffered import in_order
 from .storage.pipe import PipeSource, command_pipe, open_pipe
-from .storage.source import Cursor, MemorySource, Source
+from .storage.source import Buffer, Cursor, MemorySource, Source
 from .storage.storages import LOCAL
 from .urls import is_url, name_of
 
-Result = TypeVar("Result")
 Streamed = tuple[str, Value]
 Copy = Callable[[Readable], Value]
 """Makes the caller's own value of a record. Of a plain array, that must be the array."""
@@ -141,29 +139,35 @@ def recognise(piped: Piped, file: IO[bytes] | Cursor) -> tuple[PipeSource, str |
     return source, None if known == "ark" or is_wave else known
 
 
-def _arrivals(source: Source, options: Options) -> Iterator[Arrived | Run]:
+def _record(source: MemorySource, buffer: Buffer, key: str, offset: int, pos: int, layout: Layout) -> Record:
+    header_crc = zlib.crc32(buffer[pos : pos + layout.codec.head])
+    return _new(Record, (key, source, offset, *layout, header_crc, 0, b"", None))
+
+
+def _from_archive(
+    source: Source, options: Options, copy: Copy, *, may_stack: bool = True
+) -> Iterator[Streamed]:
+    """Each key with `copy(record)`. A record reads from bytes that have come, so it outlasts its turn."""
     name = source.path
     if options.duplicates != "error" or options.keys != "record":
         chosen = option("duplicates") if options.keys == "record" else either("keys=", "--key-by")
         raise UsageError(f"{name}: {chosen} needs a file; a stream gives each record as it comes")
-    return each_arriving(source, hints_for(_file_or_stream(name), options))
-
-
-def _records(name: str, arrived: Arrived | Run) -> Iterator[Record]:
-    """They read from the bytes that have come, so they stay valid while the pipe goes on."""
-    buffer, base = arrived.buffer, arrived.base
-    source = MemorySource(name, buffer, base)
-    for key, pos, layout in arrived.each():
-        header_crc = zlib.crc32(buffer[pos : pos + layout.codec.head])
-        yield _new(Record, (key, source, base + pos, *layout, header_crc, 0, b"", None))
-
-
-def _until_damage(results: Iterator[Result], options: Options) -> Iterator[Result]:
     count = 0
     try:
-        for result in results:
-            yield result
-            count += 1
+        for arrived in each_arriving(source, hints_for(_file_or_stream(name), options)):
+            buffer, base = arrived.buffer, arrived.base
+            held = MemorySource(name, buffer, base)
+            if isinstance(arrived, Arrived):
+                key, offset, layout, _, _ = arrived
+                yield key, copy(_record(held, buffer, key, offset, offset - base, layout))
+                count += 1
+            elif may_stack and (stacked := arrived.stacked()) is not None:
+                yield from zip(arrived.names(), map(np.array, stacked), strict=True)
+                count += len(stacked)
+            else:
+                for key, pos, layout in arrived.each():
+                    yield key, copy(_record(held, buffer, key, base + pos, pos, layout))
+                    count += 1
     except FormatError as error:
         if not options.salvage:
             raise (suggesting_salvage(error) if isinstance(error, TruncatedError) else error) from None
@@ -171,17 +175,7 @@ def _until_damage(results: Iterator[Result], options: Options) -> Iterator[Resul
 
 
 def records_of_archive(source: Source, options: Options) -> Iterator[Record]:
-    records = (record for each in _arrivals(source, options) for record in _records(source.path, each))
-    return _until_damage(records, options)
-
-
-def _from_archive(source: Source, options: Options, copy: Copy) -> Iterator[Streamed]:
-    def values(arrived: Arrived | Run) -> Iterator[Streamed]:
-        if isinstance(arrived, Run) and (stacked := arrived.stacked()) is not None:
-            return zip(arrived.names(), map(np.array, stacked), strict=True)
-        return ((record.key, copy(record)) for record in _records(source.path, arrived))
-
-    return _until_damage(itertools.chain.from_iterable(map(values, _arrivals(source, options))), options)
+    return (record for _, record in _from_archive(source, options, lambda record: record, may_stack=False))
 
 
 @contextlib.contextmanager

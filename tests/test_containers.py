@@ -274,3 +274,8 @@ def test_a_folder_leaves_out_a_tar_file_of_other_things():
 def test_shards_go_through_transforms(shards):
     found = mmfeat.open(shards).map(Splice(1, 0))
     assert same(found["utt3", 2:4], np.hstack([ARRAYS["utt3"][1:3], ARRAYS["utt3"][2:4]]))
+
+
+def test_a_join_of_shards_refuses_segments(shards):
+    with pytest.raises(mmfeat.UsageError, match="open the audio's column"):
+        mmfeat.open_joined("*.tar", segments="segments")

@@ -1,5 +1,6 @@
 """Segments, and Kaldi's data folders as a whole."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from numpy.testing import assert_array_equal
 import mmfeat
 from mmfeat.cli import main
 from mmfeat.kaldiio import ReadHelper
+from mmfeat.storage.local import FileSource
 from mmfeat.transforms import Affine, Select
 
 SAMPLES = np.random.default_rng(0).integers(-9999, 9999, (16000, 2)).astype("i2")
@@ -155,3 +157,23 @@ def test_tables_that_disagree(with_features, name, text, expected):
     write_ark("short.ark", {"a": np.ones(4, "f4")})
     (with_features / name).write_text(text)
     assert [problem[:2] for problem in mmfeat.verify(with_features)] == [expected]
+
+
+def test_info_counts_the_bytes_of_segments(folder, capfd):
+    assert not main(["info", "data/wav.scp", "--segments", "data/segments", "--json"])
+    assert json.loads(capfd.readouterr().out)["bytes"] == pytest.approx(2 * (5199 + 12000 + 4000), rel=0.01)
+
+
+def test_prefetching_a_segment_asks_for_its_samples_alone(utterances, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        FileSource, "prefetch", lambda self, *span: asked.append((Path(self.path).name, *span))
+    )
+    utterances.prefetch(["c"])
+    assert [each for each in asked if each[0] != "segments"] == [("mono.wav", 44 + 2 * 12000, 44 + 2 * 16000)]
+
+
+def test_prefetching_a_segment_runs_no_command(folder):
+    Path("data/wav.scp").write_text("mono touch ran; cat mono.wav |\nstereo stereo.wav\n")
+    mmfeat.open("data/wav.scp", segments="data/segments", allow_pipes=True).prefetch(["a"])
+    assert not Path("ran").exists()

@@ -1,11 +1,15 @@
 """mmfeat springs no surprise on the process that uses it."""
 
 import os
+import pickle
 import shutil
 import struct
+import sys
 from pathlib import Path
 
 import builders as b
+import numpy as np
+import pytest
 from builders import python, reals, write_ark
 
 import mmfeat
@@ -109,3 +113,28 @@ def test_the_kernels_cache_notices_a_change_to_the_vectors(tmp_path):
     with open("site/mmfeat/kernels/vectors.py", "a") as file:
         file.write("# changed\n")
     assert python(code, env=environment).stdout == "0\n"
+
+
+def test_an_indexed_read_of_kaldis_matrices_loads_no_parser():
+    write_ark("a.ark", {"u": reals(3, 2)}, "a.scp")
+    mmfeat.index("a.scp")
+    python("""
+        assert mmfeat.open("a.scp")["u"].shape == (3, 2)
+        assert not {"numba", "mmfeat.formats.table", "mmfeat.formats.kaldi.records"} & set(sys.modules)
+    """)
+
+
+@pytest.mark.parametrize("name", ["npy.tar", "a.wav"])
+def test_a_new_process_finds_the_codecs_of_other_formats(name):
+    Path(name).write_bytes(b.BY_NAME[name].data if name in b.BY_NAME else b.wave_record(np.zeros(9, "i2")))
+    store = mmfeat.index(name)
+    Path("codecs").write_bytes(pickle.dumps(store.index.table.codecs))
+    python("assert mmfeat.open(sys.argv[1]).index.sidecar_was == 'fresh'", name)
+    python("import pickle; assert pickle.load(open('codecs', 'rb'))[0].is_array")
+
+
+def test_a_missing_extra_names_the_file(monkeypatch):
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    Path("a.flac").write_bytes(b"fLaC\0" + bytes(99))
+    with pytest.raises(mmfeat.MissingExtraError, match=r"a\.flac: this needs soundfile"):
+        mmfeat.open("a.flac")

@@ -183,6 +183,7 @@ def test_memory_follows_keys_not_data(waited):
         from mmfeat.storage import buffered, overlap, timing
         # Reads that wait are made ahead, within bounds that are scaled down here as the data is.
         overlap.MAX_BYTES_IN_FLIGHT, buffered._PIECES_IN_FLIGHT = 1 << 19, 2
+        timing.WaitTimer.is_late = lambda self: True
         timing.WaitTimer.waited = lambda self, nbytes: float(sys.argv[1])
         def work(count):
             with mmfeat.Writer("a.ark", compress=2) as out:

@@ -15,6 +15,7 @@ import pytest
 from builders import reals, write_ark
 
 import mmfeat
+from mmfeat import kaldiio
 from mmfeat.cli import main
 
 COMMAND = [sys.executable, "-m", "mmfeat"]
@@ -140,3 +141,15 @@ def test_an_archive_is_neither_held_nor_copied(monkeypatch):
         tracemalloc.stop()
     assert found.count == 60 * sum(map(len, VALUES.values()))
     assert peak < 8 * os.path.getsize("a.ark")
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+@pytest.mark.parametrize("source", ["many.ark", "many.scp"])
+def test_many_small_records_of_one_shape_stream_as_one_would(shape, source):
+    values = {f"u{i:03}": np.full(shape, i, "f4") for i in range(300)}
+    kaldiio.save_ark("many.ark", values, scp="many.scp", write_function=None if shape else "numpy")
+    streamed = dict(mmfeat.stream(source))
+    assert list(streamed) == list(values)
+    for key, value in streamed.items():
+        assert type(value) is np.ndarray and value.flags.writeable and value.flags.owndata
+        assert b.same(value, values[key])

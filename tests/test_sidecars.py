@@ -154,3 +154,10 @@ def test_many_builders_at_once_and_one_killed():
     assert [builder.wait() for builder in builders] == [0] * 8
     sidecar.load("a.ark.mmidx", may_map=True).check_all()
     assert_right(mmfeat.open("."), values)
+
+
+def test_no_file_is_tried_in_a_read_only_folder(monkeypatch, tmp_path):
+    write_ark("a.ark", VALUES)
+    monkeypatch.setattr(os, "access", lambda folder, mode, **_: folder != str(tmp_path))
+    assert_right(mmfeat.open("a.ark"), VALUES)
+    assert os.listdir() == ["a.ark"] and mmfeat.open("a.ark").index.sidecar_was == "fresh"

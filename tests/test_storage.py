@@ -24,6 +24,7 @@ DATA = np.random.default_rng(0).bytes(5 << 20)
 def is_slow(request, monkeypatch):
     """Makes every piece of work seem to have waited and every file seem cold, or none."""
     monkeypatch.setattr(local.FileSource, "is_worth_prefetching", lambda self, offset: request.param)
+    monkeypatch.setattr(timing.WaitTimer, "is_late", lambda self: request.param)
     monkeypatch.setattr(timing.WaitTimer, "waited", lambda self, nbytes: 0.002 * request.param)
     monkeypatch.setattr(local, "PATIENCE", -1.0 if request.param else 1e9)
     return request.param
@@ -186,3 +187,23 @@ def test_a_missing_archive_spoils_only_the_reads_that_need_it(is_slow):
     assert all(same(value, values[key]) for key, value in itertools.islice(items, 3))
     with pytest.raises(mmfeat.MissingFileError, match=r"b\.ark"):
         next(items)
+
+
+def test_a_read_that_only_lost_its_core_starts_no_threads(monkeypatch):
+    Path("data").write_bytes(DATA)
+    monkeypatch.setattr(local, "PATIENCE", -1.0)
+    monkeypatch.setattr(timing.WaitTimer, "waited", lambda self, nbytes: 0)
+    monkeypatch.setattr(local, "in_parts", None)
+    starts, out = np.arange(20) * 100_000, bytearray(20)
+    local.open_local("data", None, "auto").read_many(starts, np.ones(20, int), out, np.arange(20))
+    assert out == DATA[:2_000_000:100_000]
+
+
+@pytest.mark.parametrize(("step", "most"), [(1, 1.2), (40, 8)])
+def test_an_unindexed_subset_fetches_no_more_than_a_guess_past_each_record(monkeypatch, step, most):
+    write_ark("a.ark", {f"u{i:03}": reals(200, 50) for i in range(200)}, "a.scp")
+    Path("some.scp").write_text("".join(Path("a.scp").read_text().splitlines(True)[::step]))
+    asked, store = [], mmfeat.open("some.scp")
+    monkeypatch.setattr(local.FileSource, "prefetch", lambda self, start, stop: asked.append(stop - start))
+    store.prefetch(list(store)[:4])
+    assert 4 * 40_000 <= sum(asked) <= most * 4 * 40_000

@@ -184,17 +184,33 @@ def test_faults_in_side_tables_show_before_training(store):
 
 def test_slow_storage_has_the_next_batch_read_ahead(store, monkeypatch):
     expected, readers = crops(bucketed(store)), {}
+    has_begun = {key: threading.Event() for key in store}
 
     def noted(key, array):
         readers.setdefault(key, []).append(threading.current_thread())
+        has_begun[key].set()
         return array
 
     loader = bucketed(store, Dataset(store.map(noted), frames=50))
     readers.clear()
-    monkeypatch.setattr(ahead, "_SLOW_SECONDS", -1)
-    assert crops(loader) == expected
+    for event in has_begun.values():
+        event.clear()
+    monkeypatch.setattr(ahead, "is_slow", lambda waiting, working: True)
+    found = []
+    for number, batch in enumerate(loader, 1):
+        found += crops([batch])
+        # From the second batch on, the next is read while the caller does nothing.
+        if 1 < number < len(expected):
+            assert has_begun[expected[number][0][0]].wait(60)
+    assert found == expected
     assert [len(threads) for threads in readers.values()] == [1] * 12
     assert threading.main_thread() not in readers[expected[-1][0][0]]
+
+
+def test_a_long_batch_of_cached_records_is_not_taken_for_slow_storage():
+    assert ahead.is_slow(waiting=0.005, working=0.001)
+    assert not ahead.is_slow(waiting=0.003, working=0.010)
+    assert not ahead.is_slow(waiting=0.001, working=0.0001)
 
 
 PRELUDE = """

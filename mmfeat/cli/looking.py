@@ -44,15 +44,17 @@ def _shapes(store: Store) -> Shapes:
     codecs: dict[Codec, int] = {}
     files: dict[str, int] = {}
 
-    def fields(record: Readable) -> tuple[Codec, str, tuple[int, ...]]:
-        return record.stored.codec, record.stored.source.path, record.shape
+    def fields(record: Readable) -> tuple[Codec, str, tuple[int, ...], int]:
+        stored = record.stored
+        share = stored.nbytes * math.prod(record.shape) // max(1, math.prod(stored.shape))
+        return stored.codec, stored.source.path, record.shape, share
 
     entries = np.zeros(len(store), ROW)
-    columns = entries[["codec", "file", "rows", "cols"]]
-    for at, (codec, path, shape) in enumerate(store.read_each(fields)):
+    columns = entries[["codec", "file", "rows", "cols", "nbytes"]]
+    for at, (codec, path, shape, nbytes) in enumerate(store.read_each(fields)):
         codec = codec.of(codec.name, codec.dtype.str, codec.head, len(shape))
         number, file = codecs.setdefault(codec, len(codecs) + 1), files.setdefault(path, len(files))
-        columns[at] = number, file, shape[0], math.prod(shape[1:])
+        columns[at] = number, file, shape[0], math.prod(shape[1:]), nbytes
     return Shapes(entries, list(codecs))
 
 

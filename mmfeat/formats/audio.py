@@ -11,6 +11,7 @@ wave runs to the end of its file. In an archive it is refused, as it would swall
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import re
 import struct
@@ -43,7 +44,7 @@ _USUAL_HEADER = struct.Struct("<4sI12sHHIIHH4sI")
 _USUAL_CHUNKS = b"WAVEfmt \x10\0\0\0"
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 # sox, lame, arecord and ffmpeg each have a placeholder of their own, near 2 GiB or 4 GiB.
-_PLACEHOLDERS = range(0x7F000000, 0x80100000), range(0xFFF00000, 1 << 32)
+_NEAR_2_GIB, _NEAR_4_GIB = range(0x7F000000, 0x80100000), range(0xFFF00000, 1 << 32)
 # sox scales its input's placeholder when it resamples or mixes, but never to less than this.
 _LEAST_SCALED_PLACEHOLDER = 1 << 24
 # Digital silence is FLAC's best case, at some thousands of samples a byte.
@@ -52,6 +53,8 @@ _MAX_SAMPLES_PER_BYTE = 1 << 14
 _AS_INT16 = re.compile(r"PCM_(16|S8|U8)|[UA]LAW|ALAC_16|GSM610|G72.*|.*DPCM.*")
 _AS_FLOAT64 = ("PCM_32", "ALAC_32", "DOUBLE")
 _STATED_SIZE = re.compile(r"^ *(?:SSND|BODY|data|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)", re.M)
+
+_new = tuple.__new__  # A named tuple's own constructor takes as long as the rest of a header.
 
 
 class _WaveHeader(NamedTuple):
@@ -74,7 +77,7 @@ class _WaveHeader(NamedTuple):
 
 
 def _is_placeholder(nbytes: int) -> bool:
-    return any(nbytes in sizes for sizes in _PLACEHOLDERS)
+    return nbytes in _NEAR_2_GIB or nbytes in _NEAR_4_GIB
 
 
 def _file_start(buffer: Buffer, pos: int) -> int:
@@ -87,7 +90,7 @@ def _read_header(buffer: Buffer, pos: int, end: int) -> _WaveHeader:
     if start + _USUAL_HEADER.size <= end:
         riff, riff_nbytes, chunks, *usual, data, nbytes = _USUAL_HEADER.unpack_from(buffer, start)
         if riff == b"RIFF" and chunks == _USUAL_CHUNKS and data == b"data":
-            return _WaveHeader("<", start + _USUAL_HEADER.size, nbytes, riff_nbytes, *usual)
+            return _new(_WaveHeader, ("<", start + _USUAL_HEADER.size, nbytes, riff_nbytes, *usual))
     order = ">" if buffer[start + 3] == ord("X") else "<"
     at, fields = start + 12, None
     while at - start < MAX_HEADER:
@@ -267,16 +270,25 @@ def _parse_sound(buffer: Buffer, pos: int, stop: int, name: str | None) -> tuple
     return Layout(family.of(name, dtype, start - pos + 4, 1 + (cols > 1)), stop - pos, rows, cols), is_cut
 
 
+@functools.lru_cache(64)
+def _wave_codec(
+    encoding: int, bits: int, order: str, name: str, head: int, has_channels: bool
+) -> Codec | None:
+    if (encoding, bits) not in _WAVE_CODECS:
+        return None
+    family, dtype = _WAVE_CODECS[encoding, bits]
+    return family.of(name, dtype.format(order=order), head, 1 + has_channels)
+
+
 def _wave_layout(header: _WaveHeader, pos: int, nbytes: int, name: str) -> Layout | None:
     """A record of the first `nbytes` of samples, or None if only libsndfile can read them."""
-    if (header.encoding, header.bits) not in _WAVE_CODECS:
-        return None
     channels, frame = header.channels, header.frame_nbytes
+    codec = _wave_codec(header.encoding, header.bits, header.order, name, header.start - pos, channels > 1)
+    if codec is None:
+        return None
     if not channels or frame != channels * header.bits // 8 or nbytes % frame:
         raise Damage(f"is a wave whose {nbytes} bytes are no whole number of {channels}-channel frames")
-    family, dtype = _WAVE_CODECS[header.encoding, header.bits]
-    codec = family.of(name, dtype.format(order=header.order), header.start - pos, 1 + (channels > 1))
-    return Layout(codec, codec.head + nbytes, nbytes // frame, channels)
+    return _new(Layout, (codec, codec.head + nbytes, nbytes // frame, channels))
 
 
 def _chunks_fill(buffer: Buffer, at: int, stop: int, order: str) -> bool:
@@ -381,7 +393,7 @@ def encode_wave(value: object, rate: object) -> Encoded:
     hertz = float(rate) if is_number else 0.0  # type: ignore[arg-type]
     if not 0 < hertz * channels < 1 << 31 or not hertz.is_integer():
         raise UsageError(f"has rate={rate!r}, and a wave needs a whole number of samples a second")
-    if samples.nbytes >= _PLACEHOLDERS[0].start:
+    if samples.nbytes >= _NEAR_2_GIB.start:
         raise UsageError("is nearly 2 GiB or more, which readers take for a wave of unknown length")
     fields = (_PCM, channels, int(hertz), 2 * int(hertz) * channels, 2 * channels, 16)
     head = _USUAL_HEADER.pack(b"RIFF", 36 + samples.nbytes, _USUAL_CHUNKS, *fields, b"data", samples.nbytes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..errors import FormatError, TruncatedError, marked, option, suggesting_salvage
+from ..errors import FormatError, MissingExtraError, TruncatedError, marked, option, suggesting_salvage
 from ..formats import lists
 from ..formats.kaldi import archive
 from ..formats.listing import Hints, Listing
@@ -94,6 +94,8 @@ def scan_file(path: str, declared: str | None, options: Options) -> Scan:
         scan = scan_source(source, source.version, declared, options)
     except TruncatedError as error:
         raise suggesting_salvage(error) from None
+    except MissingExtraError as error:
+        raise MissingExtraError(f"{path}: {error}") from None
     source.check()
     source.release()
     return scan

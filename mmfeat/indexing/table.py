@@ -32,8 +32,8 @@ Rows = range | np.ndarray
 _ROW = struct.Struct("<5q3I2H")
 _ROW_SIZE = _ROW.size
 _RECHECK = 500e-6
-# Fewer keys than this are not worth loading numba for.
-_MANY_KEYS = 64
+MANY_KEYS = 64
+"""Fewer keys than this are not worth loading numba for."""
 _VALIDATED_AT_ONCE = 1 << 13
 _HASHED_AT_ONCE = 1 << 16
 _LARGEST = 1 << 60
@@ -243,9 +243,9 @@ class Table:
             slot += 1
         return None
 
-    def find_many(self, keys: bytes, count: int) -> np.ndarray | None:
+    def find_many(self, keys: bytes, count: int, many: int = MANY_KEYS) -> np.ndarray | None:
         """The rows of `count` keys that each end with a NUL; -1 where missing. None if there are more NULs."""
-        if count < _MANY_KEYS:
+        if count < many:
             rows = [found[0] if (found := self.find(key)) else -1 for key in keys.split(b"\0")[:-1]]
             return np.array(rows, np.int64) if len(rows) == count else None
         out, wanted = np.empty(count, np.int64), np.frombuffer(keys, np.uint8)

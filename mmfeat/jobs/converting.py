@@ -7,9 +7,12 @@ import os
 from collections.abc import Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .. import parallel
 from ..arriving import Arriving, one_pass
 from ..errors import UsageError, option, warn
+from ..formats.codec import Encoded
 from ..formats.names import split_name
 from ..formats.table import WRITABLE
 from ..options import Path
@@ -43,15 +46,22 @@ def _copy_to_archive(
 
 def _copy_arrays(store: Store | Arriving, writer: Writer, compress: int | None, dtype: Any) -> Iterator[int]:
     lost: set[str] = set()
-    for record in store.read_each(lambda record: record):
-        key = record.key
-        if writer.format == "ark":
-            writer.write_encoded(key, *archive_record(record, compress, writer.text, dtype))
-        else:
-            meta = record.meta()
-            kept = {name: meta.pop(name) for name in writer.meta_names if name in meta}
-            lost |= meta.keys() & {"rate", "rates"}
-            writer.write(key, array_of(record, dtype), **kept)
+
+    def encoded(record: Readable) -> tuple[str, Encoded]:
+        return record.key, archive_record(record, compress, writer.text, dtype)
+
+    def decoded(record: Readable) -> tuple[str, dict[str, Any], np.ndarray]:
+        return record.key, record.meta(), array_of(record, dtype)
+
+    if writer.format == "ark":
+        for key, (layout, pieces) in store.read_each(encoded):
+            writer.write_encoded(key, layout, pieces)
+            yield len(writer)
+        return
+    for key, meta, array in store.read_each(decoded):
+        kept = {name: meta.pop(name) for name in writer.meta_names if name in meta}
+        lost |= meta.keys() & {"rate", "rates"}
+        writer.write(key, array, **kept)
         yield len(writer)
     if lost:
         warn(f"{writer.path}: the {writer.format} format has no place for the records' {min(lost)}")

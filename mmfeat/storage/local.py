@@ -17,7 +17,7 @@ from ..errors import file_error
 from . import maps, pool
 from .overlap import MAX_THREADS, in_parts
 from .source import PAGE, Source, Target, Window, bytes_of
-from .timing import CACHED_READ, PATIENCE, PATIENCE_PER_BYTE, Recheck
+from .timing import CACHED_READ, PATIENCE, PATIENCE_PER_BYTE, Recheck, WaitTimer
 from .version import Version, changed, confirm, identify, open_file, stamp_of
 
 # A tight loop over views checks its file every so often: less than it takes to empty or rewrite one of its size.
@@ -139,7 +139,13 @@ class FileSource(Source):
             return super().read_many(starts, sizes, out, positions)
         read_ranges, file = kernels.load("reading").read_ranges, self._file or self._reopen()
         memory = np.frombuffer(out, np.uint8)
-        done = read_ranges(file.fd, starts, sizes, memory, positions, PATIENCE, PATIENCE_PER_BYTE)
+        done, timer = 0, WaitTimer()
+        while done < len(starts):
+            ranges = starts[done:], sizes[done:], memory, positions[done:]
+            done += (more := read_ranges(file.fd, *ranges, PATIENCE, PATIENCE_PER_BYTE))
+            # A read also takes long if the thread loses its core, and then more threads would only do harm.
+            if not more or (done < len(starts) and timer.waited(0)):
+                break
         if done < len(starts):  # A read has waited or failed.
             starts, sizes, positions = starts[done:], sizes[done:], positions[done:]
             for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True):

@@ -142,7 +142,7 @@ def overlapped(
         for task in remaining:
             timer.start()
             result = function(task)
-            waited = timer.waited(nbytes(task) if nbytes else 0)
+            waited = timer.is_late() and timer.waited(nbytes(task) if nbytes else 0)
             yield result
             if waited and depth > 1:
                 break

@@ -59,6 +59,10 @@ class WaitTimer:
     def start(self) -> None:
         self._began = self._clock()
 
+    def is_late(self) -> bool:
+        """Whether the work since `start` took long enough for `waited` to be worth asking."""
+        return self._clock() - self._began >= PATIENCE
+
     def waited(self, nbytes: int) -> float:
         """The seconds since `start` if the work, on so many bytes, waited. Otherwise 0."""
         seconds = self._clock() - self._began

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import threading
+import functools
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
 
+from ..storage.overlap import in_background
 from ..storage.timing import WaitTimer
 from .collating import Batch
 from .sampler import Positions
 
-# Quicker batches gain less than a thread costs.
+# A batch that waits less than this gains less than a thread costs.
 _SLOW_SECONDS = 2e-3
 
 
-class _Pending(NamedTuple):
-    """A batch that is being read. A fork leaves its thread behind, so it is of use to one process only."""
+def is_slow(waiting: float, working: float) -> bool:
+    """A long batch of cached records also waits now and then, for the GIL or a core, but for less than it works."""
+    return waiting > max(_SLOW_SECONDS, working)
 
-    process: int
+
+class _Pending(NamedTuple):
+    """A batch that is being read."""
+
     positions: Positions
-    result: Future[Batch]
+    result: Callable[[], Batch]
 
 
 class ReadAhead:
@@ -42,24 +45,15 @@ class ReadAhead:
         worker = torch.utils.data.get_worker_info()
         # Workers take the batches in turn.
         if self._is_slow and (upcoming := positions.later(worker.num_workers if worker else 1)):
-            following = _Pending(os.getpid(), upcoming, Future())
-            thread = threading.Thread(target=self._work, args=(read, following), name="mmfeat", daemon=True)
-            with contextlib.suppress(RuntimeError):  # There may be a limit on threads.
-                thread.start()
-                self._pending = following
-        if pending and pending.process == os.getpid() and pending.positions.is_same(positions):
-            return pending.result.result()
+            job = in_background(functools.partial(self._timed, read), upcoming)
+            self._pending = _Pending(upcoming, job.result)
+        if pending and pending.positions.is_same(positions):
+            return pending.result()
         return self._timed(read, positions)
 
     def _timed(self, read: Callable[[Positions], Batch], positions: Positions) -> Batch:
-        timer = WaitTimer()
+        timer, began = WaitTimer(), time.thread_time()
         result = read(positions)
-        nbytes = sum(each.nbytes for each in result.fields.values() if isinstance(each, torch.Tensor))
-        self._is_slow = timer.waited(nbytes) > _SLOW_SECONDS
+        working = time.thread_time() - began
+        self._is_slow = is_slow(timer.waited(0) - working, working)
         return result
-
-    def _work(self, read: Callable[[Positions], Batch], pending: _Pending) -> None:
-        try:
-            pending.result.set_result(self._timed(read, pending.positions))
-        except BaseException as error:
-            pending.result.set_exception(error)

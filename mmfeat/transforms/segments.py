@@ -5,6 +5,7 @@ A store with `segments=` is the store of the segments file, whose lines this tra
 
 from __future__ import annotations
 
+import collections
 from typing import NamedTuple
 
 import numpy as np
@@ -89,14 +90,26 @@ class Segments(Transform):
                 f"which {self.recordings.name} lacks"
             )
 
-    def apply(self, record: Readable) -> Readable:
-        segment, last = Segment.of(record), self._last
+    def _recording_of(self, segment: Segment) -> tuple[Readable, Recording]:
+        last = self._last
         # Neighbouring segments share a recording, which may be the output of a slow command.
         if last is None or last[0].key != segment.recording:
             self._require(segment)
             audio = self.recordings.record(segment.recording, keep=True)
             self._last = last = audio, Recording.of(audio)
-        audio, recording = last
+        return last
+
+    def prefetch(self, input: Records) -> None:
+        def start_fetching(line: Readable) -> None:
+            audio, recording = self._recording_of(segment := Segment.of(line))
+            samples = segment.samples(recording)
+            audio.stored.prefetch(samples.start, samples.stop)
+
+        if not self.recordings.runs_commands:  # They run only when their output is wanted.
+            collections.deque(input.read_each(start_fetching), maxlen=0)
+
+    def apply(self, record: Readable) -> Readable:
+        audio, recording = self._recording_of(segment := Segment.of(record))
         part = Part(audio, segment.samples(recording), segment.channel if len(audio.shape) > 1 else None)
         part.key = segment.key
         return part

@@ -119,9 +119,8 @@ class Arrived(NamedTuple):
     buffer: Buffer
     base: int
 
-    def each(self) -> list[tuple[str, int, Layout]]:
-        """As for a `Run`."""
-        return [(self.key, self.offset - self.base, self.layout)]
+
+_new = tuple.__new__  # A named tuple's own constructor takes as long as parsing a header.
 
 
 def _take_large(scanner: Scanner, source: PipeSource, codec: Codec) -> Iterator[Arrived]:
@@ -141,7 +140,7 @@ def _take_large(scanner: Scanner, source: PipeSource, codec: Codec) -> Iterator[
         if own is None:
             raise Truncated(layout.nbytes, source.size - offset).at(source.path, offset, key)
         scanner.pos = offset + layout.nbytes
-        yield Arrived(key, offset, layout, own, offset - padding)
+        yield _new(Arrived, (key, offset, layout, own, offset - padding))
 
 
 def _release(
