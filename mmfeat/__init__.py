@@ -19,6 +19,7 @@ from .errors import (
     UsageError,
 )
 from .handles import Info, LazyArray
+from .kernels.jit import undisturbed
 from .opening import open
 from .parallel import get_threads, set_threads
 from .store import Store
@@ -93,7 +94,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'mmfeat' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+    with undisturbed():
+        value = globals()[name] = getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
     return value
 
 

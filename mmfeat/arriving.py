@@ -26,7 +26,7 @@ class Arriving:
         self.name, self.options, self._records = name, options, records
 
     def read_each(self, read: Callable[[Readable], Result]) -> Iterator[Result]:
-        return map(read, self._records)
+        return (read(record) for record in self._records)
 
     def first_with_rows(self) -> Readable | None:
         """Look ahead at a record, which is still read in its turn."""

@@ -65,7 +65,7 @@ def _starts(records: Sequence[Readable], given: ArrayLike) -> list[int]:
     return starts
 
 
-def _check_pad(pad: float, dtype: np.dtype) -> None:
+def check_pad(pad: float, dtype: np.dtype) -> None:
     try:
         with np.errstate(all="raise"):
             value = np.array(pad, dtype)
@@ -101,7 +101,7 @@ def _plan(records: Sequence[Readable], size: int, request: Request) -> _Plan:
         frames = max(*counts, out.shape[1] if isinstance(out, np.ndarray) and out.ndim > 1 else 0)
     out = output((size,) if inner is None else (size, int(frames), *inner), stored, dtype, out)
     if type(pad) is not int or pad:
-        _check_pad(pad, out.dtype)
+        check_pad(pad, out.dtype)
     return _Plan(out, out[:, None] if inner is None else out, starts, counts)
 
 

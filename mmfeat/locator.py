@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from .caching import cached_property
 from .errors import FormatError, StaleIndexError
 from .formats.listing import encode_key
 from .indexing.archives import Archives, Moment
@@ -13,6 +14,7 @@ from .indexing.index import Index
 from .indexing.inputs import as_texts, find_inputs, one_file
 from .indexing.pointer import Pointer, check_inputs
 from .indexing.table import Entry, Rows, Table, record_of
+from .kernels.jit import undisturbed
 from .options import Options, Path
 from .record import Readable
 from .storage.source import REMOTE_NEAR, Source
@@ -82,7 +84,7 @@ class Locator:
     def near(self) -> int:
         return REMOTE_NEAR if self.archives.is_remote else Source.near
 
-    @functools.cached_property
+    @cached_property
     def _pointer(self) -> Pointer:
         return Pointer.to(self.index, self.texts)
 
@@ -90,15 +92,17 @@ class Locator:
         """For those rows, or for all."""
         return Recipe(self._pointer, self.index.table.header.resolved, self.archives.moment(rows))
 
-    @functools.cached_property
+    @cached_property
     def lines(self) -> Lines:
-        from .indexing.scp import Lines
+        with undisturbed():
+            from .indexing.scp import Lines
 
         return Lines(self.archives)
 
-    @functools.cached_property
+    @cached_property
     def _cuts(self) -> Cuts:
-        from .cuts import Cuts
+        with undisturbed():
+            from .cuts import Cuts
 
         return Cuts(self.index, self._open_table)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from .errors import UsageError, option
 from .formats.kaldi.kinds import KINDS
+from .kernels.jit import undisturbed
 from .storage.storage_options import NO_OPTIONS, StorageOptions
 from .storage.storages import Storage, Storages
 from .urls import is_url
@@ -78,7 +79,8 @@ def make_options(**given: Any) -> Options:
         raise UsageError(f"there is no option {min(unknown)!r}; the options are {', '.join(_NAMES)}")
     all_choices = dict(_CHOICES)
     if given.get("format") is not None:
-        from .formats.table import FORMATS, LISTS
+        with undisturbed():
+            from .formats.table import FORMATS, LISTS
 
         all_choices["format"] = (*FORMATS, *LISTS, *KINDS)
     for name, choices in all_choices.items():

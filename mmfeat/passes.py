@@ -29,7 +29,7 @@ _USUAL_SIZE = 1 << 18
 _INSIDE = 1 << 15
 
 
-class _Lines(NamedTuple):
+class _Chunk(NamedTuple):
     """Some rows of a table. A stretch is a slice of them whose records lie together in one file."""
 
     table: Table
@@ -37,7 +37,7 @@ class _Lines(NamedTuple):
     entries: list[Entry]
 
     @classmethod
-    def of(cls, table: Table, rows: Rows) -> _Lines:
+    def of(cls, table: Table, rows: Rows) -> _Chunk:
         return cls(
             table, rows if isinstance(rows, range) else rows.tolist(), list(each_entry(table.entries(rows)))
         )
@@ -59,7 +59,7 @@ class _Lines(NamedTuple):
         first, last = self.entries[stretch.start], self.entries[stretch.stop - 1]
         nbytes = self.table.likely_size(self.rows[stretch.stop - 1], last)
         if last.codec:
-            return range(first.offset - first.key_distance, last.offset + nbytes)
+            return range(max(0, first.offset - first.key_distance - 1), last.offset + nbytes)
         start = max(0, first.offset - first.key_nbytes - 1 - BEFORE_KEY)
         return range(start, last.offset + max(nbytes or _USUAL_SIZE, AFTER_OFFSET))
 
@@ -68,10 +68,10 @@ def fetch_ahead(locator: Locator, rows: np.ndarray) -> None:
     """Start the requests that reading those rows will make, in any order, and do not wait."""
     table = locator.index.whole()
     rows = rows[np.lexsort((table.rows["offset"][rows], table.rows["file"][rows]))]
-    lines, archives = _Lines.of(table, rows), locator.archives
+    chunk, archives = _Chunk.of(table, rows), locator.archives
     by_file: dict[int, list[range]] = {}
-    for stretch in lines.stretches(_NEIGHBOURS * locator.near, _STRETCH * locator.near):
-        by_file.setdefault(lines.entries[stretch.start].file, []).append(lines.extent(stretch))
+    for stretch in chunk.stretches(_NEIGHBOURS * locator.near, _STRETCH * locator.near):
+        by_file.setdefault(chunk.entries[stretch.start].file, []).append(chunk.extent(stretch))
 
     def open_and_fetch(file: int) -> None:
         with contextlib.suppress(Error):  # Each record will meet the error itself, and name its key.
@@ -115,8 +115,8 @@ def read_in_order(
     if not len(rows):
         return iter(())
     table = locator.index.whole()
-    lines, packed, locate = _Lines.of(table, rows), table.packed_keys(rows), locator.locate
-    _, numbers, entries = lines
+    chunk, packed, locate = _Chunk.of(table, rows), table.packed_keys(rows), locator.locate
+    _, numbers, entries = chunk
     keys, names = decode_key(packed).split("\0"), packed.split(b"\0")
 
     def result_at(at: int, held: Source | None = None) -> Result:
@@ -127,10 +127,14 @@ def read_in_order(
                 raise
             return on_error(numbers[at], keys[at], error)
 
+    def each_result(stretch: slice, held: Source | None) -> Iterator[Result]:
+        # Not `map`, which a `StopIteration` from a user's function would end in silence.
+        return (result_at(at, held) for at in range(stretch.start, stretch.stop))
+
     def fetch(stretch: slice) -> Iterable[Result]:
         if stretch.stop - stretch.start == 1:
             return (result_at(stretch.start),)
-        extent, last = lines.extent(stretch), entries[stretch.stop - 1]
+        extent, last = chunk.extent(stretch), entries[stretch.stop - 1]
         try:
             source = locator.archives.open(last.file)
             stop = min(extent.stop, last.offset + max_step, source.size)
@@ -138,17 +142,17 @@ def read_in_order(
         except Error:  # Each record will meet the error itself, and name its key.
             held = None
         # They are decoded only as the caller comes to them, while their output is still in the processor's cache.
-        return map(result_at, range(stretch.start, stretch.stop), itertools.repeat(held))
+        return each_result(stretch, held)
 
     if locator.runs_commands:  # They run one at a time, and only when their turn has come.
-        return map(result_at, range(len(rows)))
+        return each_result(slice(0, len(rows)), None)
     is_cold_pass = wants_values and isinstance(rows, range) and len(rows) > 1 and is_cold(locator, rows)
     near = locator.near
     max_step, block = (_COLD_STEP, _COLD_STRETCH) if is_cold_pass else (_NEIGHBOURS * near, _STRETCH * near)
     fetched = overlapped(
         fetch,
-        lines.stretches(max_step, block),
+        chunk.stretches(max_step, block),
         at_once=locator.is_remote or is_cold_pass,
-        nbytes=lambda stretch: len(lines.extent(stretch)),
+        nbytes=lambda stretch: len(chunk.extent(stretch)),
     )
     return itertools.chain.from_iterable(fetched)

@@ -87,8 +87,8 @@ class Record(NamedTuple):
     nbytes: int
     length: int
     cols: int
-    header_crc: int
-    """The checksum of the bytes from `key_distance` before the offset to the end of the header."""
+    header_crc: int | None
+    """The checksum from `key_distance` before the offset to the end of the header. A pipe's records have none."""
     key_distance: int
     stored_key: bytes
     """What those bytes must start with. It is empty unless the record lies after its own key."""
@@ -184,11 +184,16 @@ class Record(NamedTuple):
             _, first, length, stride, count = spans
             length += stride * (count - 1)
         if 0 < length <= most:
-            self.source.prefetch(self.offset + first, self.offset + first + length)
+            # The first rows are read together with the key and the header.
+            self.source.prefetch(
+                self.offset + (first if start else -self.key_distance), self.offset + first + length
+            )
 
     def _check(self, front: bytes | bytearray) -> None:
         """Hold the bytes from the stored key to the end of the header against the index."""
-        if crc32(front) != self.header_crc or (self.stored_key and not front.startswith(self.stored_key)):
+        if (crc := self.header_crc) is not None and (
+            crc32(front) != crc or not front.startswith(self.stored_key)
+        ):
             self.source.check()
             if self.discard_index is not None:
                 self.discard_index()

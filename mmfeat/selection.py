@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
 
+from .caching import cached_property
 from .indexing.table import Rows
 
 CHUNK = 4096
@@ -25,7 +25,7 @@ class Selection:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @functools.cached_property
+    @cached_property
     def _bits(self) -> tuple[int, bytes]:
         """The lowest row, and a bit for each row from there on that says whether it is held."""
         rows = self.array()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 import operator
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 import numpy as np
 
 from .batch import Request, batch_of_run, fill_batch
+from .caching import cached_property
 from .errors import Error, MissingKeyError, UsageError, printable
 from .formats.listing import decode_key, encode_key
 from .handles import Info, LazyArray
@@ -153,7 +153,7 @@ class Store(Mapping[str, Value]):
     def values(self) -> ValuesView[Value]:
         return _Values(self)
 
-    @functools.cached_property
+    @cached_property
     def lengths(self) -> np.ndarray:
         """Every record's `shape[0]` in iteration order (1 for a scalar or token), as a read-only array.
 
@@ -195,10 +195,15 @@ class Store(Mapping[str, Value]):
     def prefetch(self, keys: Iterable[str]) -> None:
         """Start fetching these records, and return without waiting for their values."""
         rows = self.rows_of(keys)
-        if len(rows) and not self.runs_commands:
+        if self.runs_commands or not len(rows):
+            return
+        if self.index.table.note_starts is None or self.locator.is_remote:
             fetch_ahead(self.locator, rows)
-            for step, transform in enumerate(self.transforms):
-                transform.prefetch(self.with_rows(rows)._before(step))
+        else:  # A manifest's line may name a key of another table, so its row does not say where the bytes are.
+            for record in self._before(0).records_at(rows):
+                record.stored.prefetch(0, record.stored.length)
+        for step, transform in enumerate(self.transforms):
+            transform.prefetch(self.with_rows(rows)._before(step))
 
     # Other stores over the same files.
 

@@ -35,7 +35,7 @@ from .specifiers import Specifier, read_specifier
 from .storage import gzip as gzipped
 from .storage.buffered import in_order
 from .storage.pipe import PipeSource, command_pipe, open_pipe
-from .storage.source import Buffer, Cursor, MemorySource, Source
+from .storage.source import Cursor, MemorySource, Source
 from .storage.storages import LOCAL
 from .urls import is_url, name_of
 
@@ -139,9 +139,8 @@ def recognise(piped: Piped, file: IO[bytes] | Cursor) -> tuple[PipeSource, str |
     return source, None if known == "ark" or is_wave else known
 
 
-def _record(source: MemorySource, buffer: Buffer, key: str, offset: int, pos: int, layout: Layout) -> Record:
-    header_crc = zlib.crc32(buffer[pos : pos + layout.codec.head])
-    return _new(Record, (key, source, offset, *layout, header_crc, 0, b"", None))
+def _record(key: str, source: Source, offset: int, layout: Layout) -> Record:
+    return _new(Record, (key, source, offset, *layout, None, 0, b"", None))
 
 
 def _from_archive(
@@ -155,18 +154,16 @@ def _from_archive(
     count = 0
     try:
         for arrived in each_arriving(source, hints_for(_file_or_stream(name), options)):
-            buffer, base = arrived.buffer, arrived.base
-            held = MemorySource(name, buffer, base)
+            held = MemorySource(name, arrived.buffer, arrived.base)
             if isinstance(arrived, Arrived):
-                key, offset, layout, _, _ = arrived
-                yield key, copy(_record(held, buffer, key, offset, offset - base, layout))
+                yield arrived.key, copy(_record(arrived.key, held, arrived.offset, arrived.layout))
                 count += 1
             elif may_stack and (stacked := arrived.stacked()) is not None:
                 yield from zip(arrived.names(), map(np.array, stacked), strict=True)
                 count += len(stacked)
             else:
-                for key, pos, layout in arrived.each():
-                    yield key, copy(_record(held, buffer, key, base + pos, pos, layout))
+                for key, offset, layout in arrived.each():
+                    yield key, copy(_record(key, held, offset, layout))
                     count += 1
     except FormatError as error:
         if not options.salvage:

@@ -279,3 +279,20 @@ def test_shards_go_through_transforms(shards):
 def test_a_join_of_shards_refuses_segments(shards):
     with pytest.raises(mmfeat.UsageError, match="open the audio's column"):
         mmfeat.open_joined("*.tar", segments="segments")
+
+
+def test_sampling_rates_name_columns():
+    with pytest.raises(mmfeat.UsageError, match=r"several columns of arrays, '8k\.npy', '16k\.npy'"):
+        opened(tar({f"{key}.{rate}.npy": npy(reals(2, 2)) for key in "ab" for rate in ("8k", "16k")}))
+
+
+def test_the_error_says_that_a_column_takes_longer_ones_too():
+    with pytest.raises(mmfeat.UsageError, match=r"column='clean\.npy'.*'npy' also takes"):
+        opened(tar({f"{key}.{column}": npy(reals(2, 2)) for key in "ab" for column in ("npy", "clean.npy")}))
+
+
+def test_a_transcript_may_start_with_a_bracket():
+    data = tar({"a.npy": npy(reals(2, 2)), "a.wrd": b"[ laughter ] yes\n"})
+    assert list(opened(data)) == ["a"]
+    assert opened(data, column="wrd")["a"] == "[ laughter ] yes\n"
+    assert opened(tar({"a.vec": b" [ -1 .5 ]\n"}), "b.tar")["a"].tolist() == [-1, 0.5]

@@ -62,6 +62,22 @@ def test_a_fork_while_kernels_load_hangs_nothing():
     python(WHILE_LOADING + code, b.DATA / "sample.ark")
 
 
+def test_a_fork_while_the_parsers_load_hangs_nothing():
+    write_ark("a.ark", {"u": reals(3, 2)}, "a.scp")
+    mmfeat.open("a.scp")
+    code = """
+        loading = threading.Event()
+        disturb = loading.set
+        threading.Thread(target=store.read, args=["u"]).start()
+        assert loading.wait(60)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(store["u"].shape != (3, 2))
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    python(WHILE_LOADING.replace("numba.core.types", "mmfeat.formats.audio") + code, "a.scp")
+
+
 def test_a_thread_may_outlive_the_main_one():
     write_ark("a.ark", {f"u{i}": reals(600, 80) for i in range(32)})
     code = """

@@ -14,6 +14,7 @@ import test_contract as contract
 from builders import reals, same
 
 import mmfeat
+from mmfeat.cli import main
 from mmfeat.indexing import sidecar
 from mmfeat.transforms import Subsample
 
@@ -239,6 +240,19 @@ def test_lhotse_shar(form):
     found = mmfeat.open("shar/features.*.tar")
     assert list(found) == list(mmfeat.open_joined("shar/features.*.tar")) == list(theirs)
     assert all(same(found[key], value) for key, value in theirs.items())
+    # Lhotse fails on any other file in the folder.
+    mmfeat.index("shar/features.000000.tar")
+    assert mmfeat.open("shar/features.*.tar").index.sidecar_was == "fresh"
+    assert len(list(lhotse.CutSet.from_shar(in_dir="shar"))) == 4
+
+
+def test_info_takes_the_frame_shift_from_the_manifest(capfd):
+    np.save("a.npy", np.zeros((1800, 1), "f4"))
+    line = {"num_frames": 1800, "num_features": 1, "frame_shift": 0.02, "recording_id": "a"}
+    line |= {"storage_type": "numpy_files", "storage_path": ".", "storage_key": "a.npy"}
+    Path("feats.jsonl").write_text(json.dumps(line) + "\n")
+    assert main(["info", "feats.jsonl", "--json"]) == 0
+    assert json.loads(capfd.readouterr().out)["hours"] == pytest.approx(0.01)
 
 
 def test_cuts_go_through_transforms_and_the_loader(case):

@@ -327,6 +327,16 @@ def test_prefetch_does_not_wait_and_spares_the_later_requests(site, is_indexed):
     assert same(batch, np.stack([ARRAYS[key][:200] for key in keys]))
 
 
+def test_a_batch_of_prefetched_embeddings_makes_no_request(web):
+    vectors = {f"u{i:04}": reals(512, seed=i) for i in range(2000)}
+    write_ark("site/vectors.ark", vectors)
+    store, keys = web.open("vectors.ark"), list(vectors)[300::7]
+    with web.counting() as requests:
+        store.prefetch(keys)
+        assert same(store.batch(keys)[0], np.stack([vectors[key] for key in keys]))
+    assert len(requests) == 1
+
+
 def test_prefetched_bytes_are_bounded(web, monkeypatch):
     monkeypatch.setattr("mmfeat.storage.ahead.MAX_BYTES", 100_000)
     put_corpus(web)

@@ -182,3 +182,15 @@ def test_only_the_permissive_input_is_forgiven(partly_readable):
     for read in lambda: mmfeat.open("ark,p:cut.ark"), lambda: dict(mmfeat.stream("ark,p:cut.ark")):
         with pytest.warns(mmfeat.MmfeatWarning, match="only the 1 records"):
             assert list(read()) == ["c"]
+
+
+def test_a_ranged_key_with_another_records_number_is_stale():
+    values = {key: reals(4, 3, seed=int(key)) for key in ("11", "12", "13")}
+    write_ark("a.ark", values, "a.scp")
+    write_ark("a.ark", {key: values[key] for key in ("13", "11", "12")})
+    os.utime("a.ark", (1, 1))
+    Path("parts.scp").write_text(
+        "".join(f"sp{line}[0:1]\n" for line in Path("a.scp").read_text().splitlines())
+    )
+    with pytest.raises(mmfeat.StaleIndexError):
+        mmfeat.open("parts.scp")["sp11"]

@@ -68,3 +68,14 @@ def test_a_range_beyond_the_file():
 def test_a_kaldi_key_may_hold_an_equals_sign():
     Path("a.scp").write_text("x=1 corpus/a.mfc\n")
     assert list(mmfeat.open("a.scp")) == ["x=1"]
+
+
+@pytest.mark.parametrize("bounds", ["[0,10]", "[10,11]"])
+def test_a_range_may_not_end_after_its_file(bounds):
+    Path("ten.htk").write_bytes(b.htk(reals(10, 4))[0])
+    Path("late.scp").write_text(f"whole.mfc=ten.htk[0,9]\nlate.mfc=ten.htk{bounds}\n")
+    store = mmfeat.open("late.scp")
+    assert len(store["whole"]) == 10
+    with pytest.raises(mmfeat.FormatError, match="too long"):
+        store["late"]
+    assert [problem.key for problem in mmfeat.verify("late.scp")] == ["late"]

@@ -288,3 +288,57 @@ def test_two_ranks_of_a_trainer_share_each_epoch(store, package, code):
     for one, other in zip(first, second, strict=True):
         assert len(one) == len(other)
         assert sorted(map(tuple, one + other)) == sorted(crop for batch in crops(alone) for crop in batch)
+
+
+class Wrapper(torch.utils.data.Dataset):
+    def __init__(self, dataset, change):
+        self.dataset, self.change = dataset, change
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return self.change(self.dataset[index])
+
+
+def first_batch(dataset):
+    return next(iter(DataLoader(dataset, 2, collate_fn=collate)))
+
+
+def test_a_wrapped_batch_holds_every_records_values():
+    waves = {"a": np.full((9, 1), 100, "i2"), "b": np.array([[0.25], [40000]], "f4")}
+    assert first_batch(Wrapper(Dataset(waves), dict))["data"][:, :2, 0].tolist() == [
+        [100, 100],
+        [0.25, 40000],
+    ]
+
+
+@pytest.mark.parametrize("name", ["ali", "labels"])
+def test_labels_keep_their_pad_without_their_lengths(name):
+    feats = {"a": np.ones((2, 3), "f4"), "b": np.ones((4, 3), "f4")}
+    corpus = mmfeat.join(feats=feats, ali={key: [1] * len(value) for key, value in feats.items()})
+
+    def change(item):
+        return {name: item["ali"]}
+
+    for dataset in Dataset(corpus, transform=change), Wrapper(Dataset(corpus), change):
+        assert first_batch(dataset)[name][0].tolist() == [1, 1, -100, -100]
+    with pytest.raises(mmfeat.UsageError, match=r"pad=0\.5"):
+        first_batch(Dataset(corpus, pad=0.5))
+
+
+@pytest.mark.parametrize("name", ["key", "keys", "starts", "feats_lengths"])
+def test_a_store_may_not_have_the_name_of_a_batchs_own_field(store, name):
+    with pytest.raises(mmfeat.UsageError, match=f"field '{name}'"):
+        Dataset(mmfeat.join(feats=store, **{name: dict.fromkeys(store, 1)}), frames=5)
+
+
+def test_labels_of_equally_long_records_need_their_period():
+    feats = dict.fromkeys("ab", np.ones((300, 2), "f4"))
+    corpus = mmfeat.join(feats=feats, ali=dict.fromkeys("ab", np.arange(100)))
+    with pytest.raises(mmfeat.UsageError, match="periods="):
+        Dataset(corpus, frames=90)
+    assert first_batch(Dataset(corpus, frames=90, periods={"ali": 3}))["ali"].shape == (2, 30)
+    assert first_batch(Dataset(corpus, frames=90, crop=["feats"]))["ali"].shape == (2, 100)
+    tags = mmfeat.join(feats=feats, tags=dict.fromkeys("ab", np.arange(527)))
+    assert first_batch(Dataset(tags, frames=90))["tags"].shape == (2, 527)

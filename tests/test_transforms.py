@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import read_plain_ark, write_ark
+from builders import read_plain_ark, reals, write_ark
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mmfeat
@@ -287,3 +287,19 @@ def test_a_copy_of_a_store_over_a_mapping_outlives_it():
     copied = copy.deepcopy(mmfeat.join(feats=FEATS))
     gc.collect()
     assert_array_equal(copied["u9"]["feats"], FEATS["u9"])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda store: list(store.values()),
+        lambda store: list(store.subset(["u0", "u1", "u2", "u900"]).items()),
+        lambda store: store.batch(["u0", "u1", "u2", "u900"]),
+        lambda store: mmfeat.convert(store, "out.ark"),
+        mmfeat.stats,
+    ],
+)
+def test_a_stop_iteration_from_a_function_does_not_end_a_pass_in_silence(use):
+    write_ark("many.ark", {f"u{i}": reals(2, 30) for i in range(1000)})
+    with pytest.raises(mmfeat.UsageError, match="StopIteration for 'u1'"):
+        use(mmfeat.open("many.ark").map(lambda key, array: next(iter([array] * (key != "u1")))))

@@ -16,10 +16,15 @@ import numpy as np
 
 from ..arriving import Arriving
 from ..errors import FormatError, UsageError
+from ..formats import manifests
 from ..formats.codec import Codec
 from ..formats.kaldi.examples import Example
 from ..formats.listing import ROW
+from ..formats.names import split_name
 from ..formats.sparse import Sparse
+from ..formats.table import HEAD
+from ..indexing.content import open_content
+from ..indexing.files import Role
 from ..record import Readable
 from ..selection import CHUNK
 from ..shapes import Shapes
@@ -72,6 +77,17 @@ def _folder_frame_shift(store: Store) -> float | None:
     raise FormatError(f"{path}: {text!r} is not a number of seconds; correct it, or pass --frame-shift")
 
 
+def _manifest_frame_shifts(store: Store) -> dict[str, float]:
+    index, shifts = store.index, dict[str, float]()
+    for number in range(len(index.inputs.names)) if "lhotse" in index.table.header.formats else ():
+        source = open_content(path := index.inputs.path(number), None, index.options)
+        if index.file(number).role == Role.LIST and manifests.sniff(
+            source.peek(0, HEAD), split_name(path)[1]
+        ):
+            shifts |= manifests.frame_shifts(source)
+    return shifts
+
+
 def _seconds(store: Store, shapes: Shapes, frame_shift: float | None) -> float | None:
     """Audio has its rate and frames have a shift: the one given, else a stated one, else the usual one."""
     codecs, numbers = shapes.codecs, shapes.entries["codec"] - 1
@@ -79,6 +95,8 @@ def _seconds(store: Store, shapes: Shapes, frame_shift: float | None) -> float |
     if not is_timed.any():
         return None
     shifts = np.where(is_timed, frame_shift or _folder_frame_shift(store) or _USUAL_FRAME_SHIFT, 0)
+    if not frame_shift and (stated := _manifest_frame_shifts(store)):
+        shifts = np.array([stated.get(key, shift) for key, shift in zip(store, shifts.tolist(), strict=True)])
     may_state = np.array([codec.is_audio or (codec.has_meta and not frame_shift) for codec in codecs], bool)
     for at in np.flatnonzero(may_state[numbers] & is_timed).tolist():
         meta = store.info(store.key_at(at)).meta

@@ -35,7 +35,7 @@ ROW = np.dtype(
     ]
 )
 EXACT = -2
-"""In place of a range's last column, it says that the record has just these rows, as a Lhotse cut does."""
+"""In place of a range's last column, it says that just these rows are meant, as by a Lhotse cut or an HTK script."""
 _FLUSH = 1 << 14
 _FEW_ROWS = 256
 PACK_FROM = 1 << 20

@@ -177,6 +177,16 @@ def _parsed(text: bytes) -> dict[str, Any]:
     return line
 
 
+def frame_shifts(source: Source) -> dict[str, float]:
+    """The frame shift that each key of a sound manifest states."""
+    shifts = {}
+    for _, text in text_lines(source, MAX_LINE):
+        features = _features_of(line := _parsed(text))
+        if isinstance(shift := features.get("frame_shift"), int | float):
+            shifts[line["recording_id" if features is line else "id"]] = shift
+    return shifts
+
+
 def parse(source: Source) -> ParsedList:
     builder, notes, command_line = ListBuilder(), [], None
     for number, text in text_lines(source, MAX_LINE):

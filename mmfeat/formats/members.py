@@ -25,7 +25,7 @@ NAMES = "*"
 MAX_DISTANCE = 0xFFFF
 
 _TEXT_SUFFIXES = (b".txt", b".text", b".transcript", b".json", b".cls", b".csv", b".tsv", b".md", b".yaml")
-_WORD = re.compile(rb"[A-Za-z_][\w-]*")
+_WORD = re.compile(rb"[A-Za-z_][\w-]*|\d+[kK](?i:hz)?")
 _FIRST_LOOK = 512
 _USUAL_NPY_HEADER = 128
 _NAMES_KEPT = 256
@@ -218,8 +218,13 @@ def settle_column(anchor: str, listings: Sequence[Listing], column: str | None) 
         return b""
     first, *others = columns = columns_of([name for listing in listings for name in listing.keys()])  # noqa: SIM118
     if others:
-        raise UsageError(
+        message = (
             f"{anchor}: the members have several columns of arrays, {_listed(columns)}; "
-            f"choose one, as with {option('column', first or others[0])}"
+            f"choose one, as with {option('column', max(columns, key=len))}"
         )
+        if endings := [each for each in columns if any(other.endswith(f".{each}") for other in columns)]:
+            message += (
+                f" ({endings[0]!r} also takes the columns that end with it; open_joined keeps them apart)"
+            )
+        raise UsageError(message)
     return b"." + encode_key(first) if first else b""

@@ -11,7 +11,7 @@ import re
 
 from ..errors import FormatError
 from ..storage.source import Source
-from .listing import BOM, MAX_KEY
+from .listing import BOM, EXACT, MAX_KEY
 from .lists import MAX_LOCATION, ListBuilder, ParsedList, names_a_file, text_lines
 
 # A folder may be named like lang=en, but a name that stands for a file has a suffix or no folder.
@@ -57,5 +57,5 @@ def parse(source: Source) -> ParsedList:
             )
         if not 0 < len(key) <= MAX_KEY:
             raise FormatError(f"{source.path}: line {number} has no name, or one of over {MAX_KEY} bytes")
-        builder.add(key, path, (first, last, -1, -1))
+        builder.add(key, path, (first, last, -1, -1 if first < 0 else EXACT))
     return builder.finish()

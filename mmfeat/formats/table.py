@@ -19,12 +19,14 @@ from .foreign import refuse_by_name as refuse_by_name
 from .foreign import refuse_other_text
 from .kaldi import archive, records
 from .kaldi.kinds import WORD_KINDS
+from .kaldi.numbers import REAL
 from .listing import MAX_KEY, Hints, Listing
 from .names import CONTAINERS, split_name
 
 HEAD = MAX_KEY + 512
 """How much of a file `recognise` looks at."""
 _MEMBER_HEAD = 512
+_BRACKETED_WORD = re.compile(rb"\s*\[\s+(?!%s[\s\]]|[\s\]])" % REAL)
 
 
 class Writing(NamedTuple):
@@ -55,6 +57,8 @@ def _scan_of_member(
     found, named = by_content(member.peek(0, _MEMBER_HEAD), member.size), by_suffix(name)
     if hints.raw is not None and found != named:
         found = "raw"
+    if found == "ark" and not named and _BRACKETED_WORD.match(member.peek(0, _MEMBER_HEAD)):
+        found = None  # A transcript may start with [ laughter ].
     found = found or named or ("raw" if hints.raw else None)
     return None if found is None or found in CONTAINERS else FORMATS[found].scan
 

@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import CommandError, FormatError, StaleIndexError, UsageError, option, warn
 from ..formats.codec import Codec
 from ..formats.names import CONTAINERS
+from ..kernels.jit import undisturbed
 from ..options import Options
 from ..storage import whole
 from ..storage.version import Version, changed
@@ -71,7 +72,8 @@ class Index:
                     self.table = table
 
     def _build(self, executor: Executor | None = None) -> Table:
-        from .build import build  # It loads every format, which a fresh sidecar spares.
+        with undisturbed():
+            from .build import build  # It loads every format, which a fresh sidecar spares.
 
         return self.catalog.save(*build(self.inputs, self.options, executor))
 

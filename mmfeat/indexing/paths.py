@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 
+from ..caching import cached_property
 from ..errors import MissingFileError, UsageError, option
 from ..options import Options, absolute
 from ..storage.storages import LOCAL, Storages
@@ -79,7 +79,7 @@ class Paths:
             )
         return found[0] if found else None
 
-    @functools.cached_property
+    @cached_property
     def _names_backwards(self) -> list[str]:
         """Sorted, so that names with the same ending are neighbours."""
         return sorted({absolute(name, self._cwd)[::-1] for name in self._all_names()})

@@ -17,6 +17,7 @@ import numpy as np
 from .table import Table
 
 _SEPARATOR = re.compile(rb"[-_.:/#]")
+_NUMBER = re.compile(rb"\d+")
 _SHORT_KEY = 3
 _FEW_RECORDS = 4
 
@@ -83,4 +84,7 @@ def is_renaming(lines: Sequence[Line], archive: Table, *, is_newer: bool, is_onl
     sizes = collections.Counter(archive.rows["nbytes"][evidence].tolist())
     if is_newer:
         return len(sizes) > 2 and max(sizes.values()) <= sizes.total() / 2
-    return len(sizes) > 1 or all(line.has_range for line, _, _ in unrelated)
+    # Sub-segments may have any names, but with sizes that prove nothing, none may hold another record's number.
+    return len(sizes) > 1 or all(
+        line.has_range and stored_keys.keys.isdisjoint(_NUMBER.findall(line.key)) for line, _, _ in unrelated
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from zlib import crc32
 
 import numpy as np
 
+from ..caching import cached_property
 from ..errors import Damage, Error, FormatError, StaleIndexError, Truncated, option, warn
 from ..formats.codec import Codec, Layout
 from ..formats.kaldi import matrix, records
@@ -63,12 +63,12 @@ class Judge:
         self._own_index = None
 
     def follow(
-        self, label: str, key: bytes, offset: int, held: Source | None = None, row: int = 0, nbytes: int = 0
+        self, label: str, key: bytes, offset: int, held: Source | None = None, row: int = 0, ahead: int = 0
     ) -> Record:
         """The record at `offset`, or the whole file's if that is not positive. It will go by `label`.
 
         Its `key` is compared with the stored one, unless it is empty. `held` is this judge's file with the record
-        read already. Otherwise the header is read here, with the first `nbytes` of the record if that is more.
+        read already. Otherwise the header is read here, and as far as `ahead` bytes into the record.
         """
         size = self.source.size
         try:
@@ -79,10 +79,12 @@ class Judge:
             key_distance = len(key) + 1 if key else 0
             start = offset - key_distance - BEFORE_KEY
             start = start if start > 0 else 0
-            stop = offset + (nbytes if nbytes > AFTER_OFFSET else AFTER_OFFSET)
+            stop, head_stop = (
+                offset + (ahead if ahead > AFTER_OFFSET else AFTER_OFFSET),
+                offset + _MATRIX_HEADER,
+            )
             source = held or HeldSource(self.source, start, stop if stop < size else size)
-            stop = offset + _MATRIX_HEADER
-            buffer, base = source.window(start, stop if stop < size else size)
+            buffer, base = source.window(start, head_stop if head_stop < size else size)
             pos = offset - base
             if key:
                 front = pos - key_distance
@@ -108,8 +110,20 @@ class Judge:
                 raise Truncated(nbytes, size - offset)
         except Damage as damage:
             raise damage.at(self.source.path, max(offset, 0), decode_key(key) if key else None) from None
-        crc, key = crc32(buffer[pos - key_distance : pos + codec.head]), key if key_distance else b""
-        fields = label, source, offset, codec, nbytes, rows, cols, crc, key_distance, key, self._discard_index
+        crc, stored = crc32(buffer[pos - key_distance : pos + codec.head]), key if key_distance else b""
+        fields = (
+            label,
+            source,
+            offset,
+            codec,
+            nbytes,
+            rows,
+            cols,
+            crc,
+            key_distance,
+            stored,
+            self._discard_index,
+        )
         return _new(Record, fields)
 
     def _parse(self, source: Source, key: bytes, offset: int, *, has_own_key: bool) -> Layout | None:
@@ -214,7 +228,7 @@ class Lines:
         in_this_list = bytes.fromhex(index.table.header.key_bytes) + b"-_0123456789"
         self.is_key_byte = key_byte_flags(bytes(range(33, 255)) if index.options.thorough else in_this_list)
 
-    @functools.cached_property
+    @cached_property
     def _by_file(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows in order of their files, and where each file's rows start among them."""
         table = self.index.whole()
@@ -222,7 +236,7 @@ class Lines:
         order = np.argsort(table.rows["file"], kind="stable").astype(np.uint32)
         return order, np.append(0, np.cumsum(counts))
 
-    @functools.cached_property
+    @cached_property
     def settled_codecs(self) -> dict[int, Codec]:
         """For each archive of one codec, that codec when all the archives are judged together."""
         rows, options = self.index.whole().rows, self.index.options
@@ -261,13 +275,13 @@ class ListJudge(Judge):
         super().__init__(source, lines.index.options, lines.index.discard)
         self._lines, self._file, self._is_key_byte = lines, file, lines.is_key_byte
 
-    @functools.cached_property
+    @cached_property
     def _is_newer(self) -> bool:
         """Whether the archive was written after the list."""
         index = self._lines.index
         return self.source.version.mtime_ns > index.file(index.file(self._file).parent).version.mtime_ns
 
-    @functools.cached_property
+    @cached_property
     def _verdict(self) -> bool:
         lines, archive = self._lines, self._archive_index().whole()
         is_only_line = len(lines.index.table) == 1
@@ -275,7 +289,7 @@ class ListJudge(Judge):
             lines.into(self._file), archive, is_newer=self._is_newer, is_only_line=is_only_line
         )
 
-    @functools.cached_property
+    @cached_property
     def _settled_codec(self) -> Codec | None:
         """What the list's other archives make of this one's records, if these say too little themselves."""
         archive = self._archive_index().whole()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -227,6 +228,13 @@ def places(name: str, index_dir: str | None, *, to_write: bool = False) -> Itera
     yield _elsewhere(platformdirs.user_cache_dir("mmfeat"), name)
 
 
+def _is_in_shar(path: str) -> bool:
+    """Lhotse takes every file in a Shar folder for a shard, even a hidden one, and would fail on a sidecar."""
+    folder, name = os.path.split(path)
+    shard = re.fullmatch(r"[^.]+(\.\d{6,})\.(?:tar|jsonl)(?:\.gz)?", name)
+    return bool(shard and any(LOCAL.exists(f"{folder}/cuts{shard[1]}.jsonl{gz}") for gz in (".gz", "")))
+
+
 def save(
     pieces: Iterable[bytes | memoryview],
     name: str,
@@ -241,6 +249,8 @@ def save(
     """
     failures: list[Exception] = []
     for path in places(name, index_dir, to_write=True):
+        if path == name and _is_in_shar(data[0]):
+            continue
         try:
             if path != name:
                 whole.make_folder_for(path)

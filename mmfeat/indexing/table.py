@@ -16,6 +16,7 @@ from ..formats.codec import Codec, codec_from
 from ..formats.kaldi import matrix  # noqa: F401  # The usual codecs; see `_codec`.
 from ..formats.listing import EXACT, ROW, Listing, decode_key
 from ..formats.strings import Strings
+from ..kernels.jit import undisturbed
 from ..record import Record
 from ..storage.source import Source
 from ..storage.timing import Recheck
@@ -124,7 +125,8 @@ def hash_slots(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _codec(spec: CodecSpec) -> Codec:
     if spec[0] not in Codec.classes:
-        from ..formats import table  # noqa: F401  # Loading a format registers its codecs.
+        with undisturbed():
+            from ..formats import table  # noqa: F401  # Loading a format registers its codecs.
     try:
         codec: Codec = codec_from(*spec)
         if codec.is_possible():
@@ -220,12 +222,10 @@ class Table:
             sound &= ((ranges >= (-1, -1, -1, EXACT)) & (ranges < _LARGEST)).all(1)
             is_exact = last_cols == EXACT
             sound &= ~is_exact | (first_rows >= 0) & (last_rows >= first_rows - 1)
-            if self.note_starts is None:
-                sound &= ~is_exact
-            else:
+            if self.note_starts is not None:
                 starts, stops = self.note_starts[:-1][part], self.note_starts[1:][part]
                 sound &= (starts >= 0) & (starts <= stops) & (stops <= self.header.sections["notes"][1])
-                sound &= is_exact == (starts < stops)
+                sound &= is_exact | (starts == stops)
         if sound.all():
             keys = self.keys[key_starts[0] : key_ends[-1] + 1]
             if len(keys) - np.count_nonzero(keys) == len(entries) and not self.keys[key_ends].any():

@@ -36,7 +36,7 @@ os.register_at_fork(
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Hold back forks and Ctrl-C until the block ends, since a half-imported numba stays broken."""
+    """Hold back forks and Ctrl-C until the block ends, since a half-imported module stays broken."""
     with _loading:
         handler = signal.getsignal(signal.SIGINT)
         if threading.current_thread() is not threading.main_thread() or not callable(handler):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import errno
-import functools
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
+from ..caching import cached_property
 from ..errors import MissingFileError, file_error
 from ..urls import is_url
 from .local import open_local
@@ -151,7 +151,7 @@ class Storages:
     def __init__(self, options: StorageOptions) -> None:
         self._options = options
 
-    @functools.cached_property
+    @cached_property
     def remote(self) -> RemoteStorage:
         from .remote import RemoteStorage
 

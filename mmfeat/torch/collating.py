@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +17,8 @@ Item: TypeAlias = dict[str, Any]
 
 # A record's length carries its `_Padding` in this attribute, so that it outlives any copying of the dict.
 _PADDING = "mmfeat_padding"
+# Its values carry the pad too, in case a wrapper renames them or drops their length.
+_PAD = "mmfeat_pad"
 
 
 class _Padding(NamedTuple):
@@ -50,6 +53,7 @@ class Batch(Sequence[Item]):
             if name in item and (length := item.get(lengths_name(name))) is not None and np.ndim(item[name]):
                 item[name] = item[name] if padded else item[name][: int(length)]
                 setattr(length, _PADDING, _Padding(pad, len(item[name])))
+                setattr(item[name], _PAD, pad)
         return item
 
 
@@ -61,10 +65,10 @@ def _length(length: Any, values: torch.Tensor) -> Any:
     return torch.tensor(len(values) if length == padding.rows else min(int(length), len(values)))
 
 
-def _stack(name: str, values: Sequence[Any], pad: float = 0, rows: int = 0) -> Any:
+def _stack(name: str, values: Sequence[Any], pad: float | None = None, rows: int = 0) -> Any:
     """Arrays are padded to the longest, or to `rows` if that is more."""
     if isinstance(values[0], Mapping):
-        return stack_items(values, {})
+        return stack_items(values, {}, {})
     if isinstance(values[0], tuple):
         return [_stack(name, column) for column in zip(*values, strict=True)]
     if not isinstance(values[0], torch.Tensor | np.ndarray | np.number | int | float):
@@ -75,7 +79,13 @@ def _stack(name: str, values: Sequence[Any], pad: float = 0, rows: int = 0) -> A
     longest = max(tensors, key=torch.numel)
     if not longest.ndim:
         return torch.stack(tensors)
-    out = longest.new_full((len(tensors), max(rows, *map(len, tensors)), *longest.shape[1:]), pad)
+    pad = getattr(values[0], _PAD, 0) if pad is None else pad
+    dtype = functools.reduce(
+        torch.promote_types, (each.dtype for each in tensors if each.numel()), longest.dtype
+    )
+    out = longest.new_full(
+        (len(tensors), max(rows, *map(len, tensors)), *longest.shape[1:]), pad, dtype=dtype
+    )
     for row, tensor in zip(out, tensors, strict=True):
         if tensor.numel():
             if tensor.shape[1:] != longest.shape[1:]:
@@ -87,18 +97,20 @@ def _stack(name: str, values: Sequence[Any], pad: float = 0, rows: int = 0) -> A
     return out
 
 
-def stack_items(items: Sequence[Mapping[str, Any]], least_rows: Mapping[str, int]) -> dict[str, Any]:
+def stack_items(
+    items: Sequence[Mapping[str, Any]], least_rows: Mapping[str, int], pads: Mapping[str, float]
+) -> dict[str, Any]:
     first = items[0]
     if odd := [item for item in items if item.keys() != first.keys()]:
         raise UsageError(f"the records of a batch differ in their fields: {list(first)} and {list(odd[0])}")
     columns = {name: [item[name] for item in items] for name in first}
-    pads = {}
+    pads = dict(pads)
     for name in first:
         if padding := getattr(first.get(lengths_name(name)), _PADDING, None):
             pads[name], lengths = padding.value, columns[lengths_name(name)]
             lengths[:] = map(_length, lengths, columns[name])
     return {
-        "keys" if name == "key" else name: _stack(name, values, pads.get(name, 0), least_rows.get(name, 0))
+        "keys" if name == "key" else name: _stack(name, values, pads.get(name), least_rows.get(name, 0))
         for name, values in columns.items()
     }
 

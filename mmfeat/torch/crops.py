@@ -13,7 +13,18 @@ from .fields import Arrays
 
 # Tools round the end of an utterance in different ways.
 _FORGIVEN_ROWS = 2
+_USUAL_PERIODS = range(1, 11)
 _MAX_REMEMBERED_DRAWS = 1 << 14
+
+
+def _may_be_frames(member: Arrays, lengths: np.ndarray) -> bool:
+    """Whether its rows may follow time, as those of a store of these `lengths` do. One of a fixed size may not."""
+    own = member.lengths
+    if np.ptp(own) or np.array_equal(own, lengths):
+        return True
+    # Where all records are equally long, a fixed size says nothing, unless it fits no usual period.
+    fits = (abs(lengths[0] / period - own[0]) <= 1 for period in _USUAL_PERIODS)
+    return not np.ptp(lengths) and not member.is_embedding() and own[0] > _FORGIVEN_ROWS and any(fits)
 
 
 def in_step(
@@ -34,7 +45,7 @@ def in_step(
     model = next((name for name in at_full_rate if not arrays[name].is_embedding()), at_full_rate[0])
     if not crop:
         lengths = arrays[model].lengths
-        names = [n for n in names if np.ptp(arrays[n].lengths) or np.array_equal(arrays[n].lengths, lengths)]
+        names = [name for name in names if _may_be_frames(arrays[name], lengths)]
     return list(dict.fromkeys([model, *names, *periods]))
 
 

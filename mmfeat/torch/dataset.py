@@ -78,6 +78,7 @@ class Dataset(torch.utils.data.Dataset):
         self._fields = {name: field_of(name, member, self._keys) for name, member in self.stores.items()}
         self._crops = self._plan_crops(crop, periods) if len(self) else None
         self._plan_padding(pad)
+        self._check_names()
         self._draws, self._ahead = Draws(seed), ReadAhead()
         for name in "decode", "lookup", "reading":
             kernels.load(name)
@@ -117,6 +118,13 @@ class Dataset(torch.utils.data.Dataset):
             if isinstance(field, Arrays):
                 usual = IGNORED_LABEL if number and field.is_label else 0
                 self._pads[name] = usual if given is None else given
+
+    def _check_names(self) -> None:
+        taken = {"key", "keys", *map(lengths_name, self._pads), *["starts"] * bool(self._crops)}
+        if clashes := taken & self.stores.keys():
+            raise UsageError(
+                f"a batch has a field {min(clashes)!r} of its own, so give that store another name"
+            )
 
     def set_epoch(self, epoch: int) -> None:
         """Take the crops from `seed` and this epoch rather than from PyTorch's generator.
@@ -162,7 +170,7 @@ class Dataset(torch.utils.data.Dataset):
                     f"transform= gave {type(item).__name__} for {key!r}, and must give the record's dict"
                 )
         least_rows = {name: self._crops.rows(name) for name in self._crops.periods} if self._crops else {}
-        return Batch(stack_items(items, least_rows), self._pads)
+        return Batch(stack_items(items, least_rows, self._pads), self._pads)
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Item]:
         if type(self).__getitem__ is not Dataset.__getitem__:  # A subclass wants to see each record.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..batch import Request
+from ..batch import Request, check_pad
 from ..errors import UsageError
 from ..formats.listing import decode_key, encode_key
 from ..joining import Column
@@ -86,6 +86,7 @@ class _PackedArrays(Arrays):
         dtype = self._rows.dtype if request.dtype is None else request.dtype
         if not self.has_rows:
             return self._rows[positions].astype(dtype), np.ones(len(positions), np.int64)
+        check_pad(request.pad, np.dtype(dtype))
         firsts = self._bounds[positions] + (0 if request.starts is None else np.asarray(request.starts))
         counts = self._bounds[positions + 1] - firsts
         frames = counts.max() if request.frames is None else request.frames

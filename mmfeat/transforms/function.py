@@ -41,7 +41,10 @@ class Function(Transform):
     def apply(self, record: Readable) -> Readable:
         value = whole_copy(record)
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            returned = self._function(record.key, value)
+            try:
+                returned = self._function(record.key, value)
+            except StopIteration as error:  # The caller's loop would take it for the end of the data.
+                raise UsageError(f"{self.name} raised StopIteration for {record.key!r}") from error
             try:  # A copy, since the function may use its result's memory again.
                 result = np.asarray(returned).copy()
             except (ValueError, TypeError, RuntimeError) as error:

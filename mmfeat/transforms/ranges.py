@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ..errors import Damage
+from ..formats.listing import EXACT
 from ..record import Readable, Record, Value, frozen
 from ..storage.maps import sliced
 from .base import Transformed
@@ -75,7 +76,7 @@ def with_range(record: Record, bounds: Sequence[int]) -> Readable:
         fault = f"is a {record.codec.name} record of shape {shape}, which cannot take its scp line's range"
     elif (
         wanted.first_row > record.length
-        or wanted.last_row >= record.length + _ROW_TOLERANCE
+        or wanted.last_row >= record.length + _ROW_TOLERANCE * (wanted.last_col != EXACT)
         or wanted.last_col >= record.cols
     ):
         fault = f"has the shape {shape}, so its scp line's range {wanted} is too long (ends are inclusive)"

@@ -17,6 +17,8 @@ from .ranges import Part
 
 # As extract-segments does, clip an end that is up to so many seconds late.
 _MAX_OVERSHOOT = 0.5
+# The headers of so many recordings are remembered.
+_MAX_KNOWN = 4096
 
 
 class Recording(NamedTuple):
@@ -75,7 +77,7 @@ class Segments(Transform):
 
     def __init__(self, recordings: Records) -> None:
         self.recordings = recordings
-        self._last: tuple[Readable, Recording] | None = None
+        self._known: dict[str, tuple[Readable, Recording]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return Segments, (self.recordings,)
@@ -91,13 +93,15 @@ class Segments(Transform):
             )
 
     def _recording_of(self, segment: Segment) -> tuple[Readable, Recording]:
-        last = self._last
-        # Neighbouring segments share a recording, which may be the output of a slow command.
-        if last is None or last[0].key != segment.recording:
+        if (known := self._known.get(segment.recording)) is None:
             self._require(segment)
             audio = self.recordings.record(segment.recording, keep=True)
-            self._last = last = audio, Recording.of(audio)
-        return last
+            known = audio, Recording.of(audio)
+            # A command's output is all in memory, so only the latest is kept, for its neighbouring segments.
+            if len(self._known) >= (1 if self.recordings.runs_commands else _MAX_KNOWN):
+                self._known = {}
+            self._known[segment.recording] = known
+        return known
 
     def prefetch(self, input: Records) -> None:
         def start_fetching(line: Readable) -> None:

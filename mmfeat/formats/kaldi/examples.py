@@ -11,7 +11,6 @@ Supervision FSTs are compact acceptors of version 2 with no flags; any other is 
 
 from __future__ import annotations
 
-import functools
 import re
 import struct
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...caching import cached_property
 from ...errors import Damage, FormatError, MissingKeyError, Truncated
 from ...kernels import parsing
 from ...storage.source import Buffer
@@ -64,7 +64,7 @@ class Member:
     def __repr__(self) -> str:
         return f"<Member {self.name!r}: {self._features[1].shape if self._features else 'chain supervision'}>"
 
-    @functools.cached_property
+    @cached_property
     def indexes(self) -> np.ndarray:
         """int32, one row (n, t, x) for each row of features."""
         out, data = np.empty(3 * self._count, np.int32), np.frombuffer(self._data, np.uint8)
@@ -72,7 +72,7 @@ class Member:
         out.setflags(write=False)
         return out.reshape(-1, 3)
 
-    @functools.cached_property
+    @cached_property
     def features(self) -> np.ndarray | Sparse | None:
         if self._features is None:
             return None

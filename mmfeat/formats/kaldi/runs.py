@@ -79,9 +79,9 @@ class Run:
         return decode_key(self.keys().packed()).split("\0")[:-1]
 
     def each(self) -> Iterable[tuple[str, int, Layout]]:
-        """Each key, position and layout. For binary records only, as lines of text differ in size."""
+        """Each key, offset and layout. For binary records only, as lines of text differ in size."""
         layouts = itertools.repeat(self.layouts) if isinstance(self.layouts, Layout) else self.layouts
-        return zip(self.names(), self.positions.tolist(), layouts, strict=False)
+        return zip(self.names(), (self.base + self.positions).tolist(), layouts, strict=False)
 
     def stacked(self) -> np.ndarray | None:
         """All the records as one array, if they are plain and of one shape."""
