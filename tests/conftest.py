@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mmfeat.storage import local, timing
+
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
@@ -37,6 +39,16 @@ def samples(isolated, monkeypatch, tmp_path_factory):
         pytest.skip("the sample files are not here; set MMFEAT_SAMPLES")
     monkeypatch.setenv("MMFEAT_INDEX_DIR", str(tmp_path_factory.mktemp("sidecars")))
     return folder
+
+
+@pytest.fixture(params=[False, True], ids=["cached", "slow"])
+def is_slow(request, monkeypatch):
+    """Makes every piece of work seem to have waited and every file seem cold, or none."""
+    monkeypatch.setattr(local.FileSource, "is_worth_prefetching", lambda self, offset: request.param)
+    monkeypatch.setattr(timing.WaitTimer, "is_late", lambda self: request.param)
+    monkeypatch.setattr(timing.WaitTimer, "waited", lambda self, nbytes: 0.002 * request.param)
+    monkeypatch.setattr(local, "PATIENCE", -1.0 if request.param else 1e9)
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -83,7 +83,10 @@ def test_a_change_of_mode_is_no_rewrite(corpus):
         lambda: kaldiio.load_scp_sequential("a.scp"),
     ],
 )
-def test_a_pass_never_mixes_versions(start, rows):
+def test_a_pass_never_mixes_versions(start, rows, is_slow, monkeypatch):
+    # With the usual bounds, a pass that has waited may have read all of so small a file before it is rewritten.
+    monkeypatch.setattr("mmfeat.storage.overlap.MAX_BYTES_IN_FLIGHT", 1 << 20)
+    monkeypatch.setattr("mmfeat.storage.buffered._PIECES_IN_FLIGHT", 2)
     count = 20_000 // rows
     write_ark("a.ark", {f"u{i:05}": flat(1, rows) for i in range(count)}, "a.scp")
     with pytest.raises(mmfeat.StaleIndexError):

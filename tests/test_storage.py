@@ -20,16 +20,6 @@ from mmfeat.storage.source import MemorySource
 DATA = np.random.default_rng(0).bytes(5 << 20)
 
 
-@pytest.fixture(params=[False, True], ids=["cached", "slow"])
-def is_slow(request, monkeypatch):
-    """Makes every piece of work seem to have waited and every file seem cold, or none."""
-    monkeypatch.setattr(local.FileSource, "is_worth_prefetching", lambda self, offset: request.param)
-    monkeypatch.setattr(timing.WaitTimer, "is_late", lambda self: request.param)
-    monkeypatch.setattr(timing.WaitTimer, "waited", lambda self, nbytes: 0.002 * request.param)
-    monkeypatch.setattr(local, "PATIENCE", -1.0 if request.param else 1e9)
-    return request.param
-
-
 def test_a_tight_loop_is_checked_at_intervals_and_any_other_every_time():
     def checks(step):
         now = [0.0]
