@@ -129,6 +129,7 @@ def test_a_write_that_fails_part_way():
     write_ark("a.ark", VALUES)
     code = """
         import resource
+        sys.dont_write_bytecode = True  # Or an import leaves a cut .pyc file, which breaks later processes.
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
         assert len(mmfeat.open("a.ark")["u2"]) == 4
     """

@@ -218,6 +218,7 @@ def test_a_full_disk_keeps_the_old_archive_and_can_be_resumed():
     write("a.ark", {"old": reals(2, 2)}, scp="a.scp")
     code = """
         import resource
+        sys.dont_write_bytecode = True  # Or an import leaves a cut .pyc file, which breaks later processes.
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
         with mmfeat.Writer("a.ark", scp="a.scp") as out:
             for i in range(9):

@@ -10,6 +10,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -49,12 +50,14 @@ def finished(path):
 
 @contextlib.contextmanager
 def room_for(nbytes):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    before, had_no_bytecode = resource.getrlimit(resource.RLIMIT_FSIZE), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # Or an import leaves a cut .pyc file, which breaks later processes.
     resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        sys.dont_write_bytecode = had_no_bytecode
 
 
 @contextlib.contextmanager
@@ -147,8 +150,12 @@ class Runs(RuleBasedStateMachine):
     @rule(torn=st.sampled_from([b"", b"k"]))
     def die(self, torn):
         """Dropping a writer does what a kill does: it closes the descriptor and nothing else."""
-        self.out = None
-        gc.collect(0)
+        writer, self.out = weakref.ref(self.out), None
+        # An error's traceback may hold it in a cycle, of any age. A full collection is too slow to make each time.
+        for generation in range(3):
+            if writer() is not None:
+                gc.collect(generation)
+        assert writer() is None
         if not self.path.endswith("/"):
             with open(self.path + ".partial", "ab") as file:
                 file.write(torn)
