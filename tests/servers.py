@@ -7,6 +7,7 @@ import http.server
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
 from typing import NamedTuple
@@ -23,10 +24,19 @@ class Request(NamedTuple):
 
 
 @contextlib.contextmanager
-def minio(folder):
-    """Gives the port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def reserved_port():
+    """A port for another process to listen on. Linux gives it to nobody who asks for a free one meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # Elsewhere the server could not bind it too.
+            holder.close()
+        yield port
+
+
+@contextlib.contextmanager
+def minio(folder, port):
     settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
     settings |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
     command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", str(folder / "data")]
@@ -42,7 +52,7 @@ def minio(folder):
             time.sleep(0.1)
         else:
             raise RuntimeError("MinIO did not start")
-        yield port
+        yield
     finally:
         process.kill()
         process.wait()

@@ -44,7 +44,7 @@ def no_other_host(monkeypatch):
 def minio_port(tmp_path_factory):
     if not shutil.which("minio"):
         pytest.skip("MinIO is not on the PATH")
-    with servers.minio(tmp_path_factory.mktemp("minio")) as port:
+    with servers.reserved_port() as port, servers.minio(tmp_path_factory.mktemp("minio"), port):
         yield port
 
 
@@ -470,6 +470,8 @@ def test_a_fault_that_passes_is_retried_and_one_that_stays_is_an_error(site, fau
 
 def test_a_server_that_stalls(site, monkeypatch):
     monkeypatch.setattr("mmfeat.storage.clients.SILENCE_SECONDS", 0.1)
+    # Clients are kept by address, and a later test that gets the same port must not get this impatient one.
+    monkeypatch.setattr("mmfeat.storage.clients._clients", {})
     site.relay.faults = itertools.repeat("stall")
     with pytest.raises(mmfeat.FileError, match="does not answer"):
         site.open("a.ark")

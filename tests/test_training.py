@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import servers
 from builders import write_ark
 
 import mmfeat
@@ -255,16 +255,20 @@ assert len(prepared) == 2
 """
 
 
+@pytest.fixture
+def port():
+    with servers.reserved_port() as reserved:
+        yield reserved
+
+
 @pytest.mark.parametrize(
     ("package", "code"),
     [("lightning", LIGHTNING), ("accelerate", ACCELERATE)],
     ids=["lightning", "accelerate"],
 )
-def test_two_ranks_of_a_trainer_share_each_epoch(store, package, code):
+def test_two_ranks_of_a_trainer_share_each_epoch(store, port, package, code):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     settings = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
