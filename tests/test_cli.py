@@ -1,5 +1,6 @@
 """The command, as a process."""
 
+import contextlib
 import json
 import os
 import pty
@@ -36,9 +37,14 @@ def on_a_terminal(*command):
 
     termios.tcsetwinsize(theirs, (24, 80))
     subprocess.run(command, stdout=theirs, stderr=theirs, timeout=120)
-    shown = os.read(ours, 1 << 16).decode()
-    os.close(ours), os.close(theirs)
-    return shown
+    os.close(theirs)
+    # One read gives only what the kernel has passed on so far. On Linux, the end is an error.
+    shown = b""
+    with contextlib.suppress(OSError):
+        while more := os.read(ours, 1 << 16):
+            shown += more
+    os.close(ours)
+    return shown.decode()
 
 
 @pytest.fixture(autouse=True)

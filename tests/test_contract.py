@@ -181,6 +181,7 @@ def test_salvage_keeps_the_whole_records(case):
             continue
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.simplefilter("ignore", ResourceWarning)  # Earlier tests' garbage may be collected here.
             found = read_all(case, case.data[:cut], salvage=True)
         assert all(map(same, found.values(), case.values.values())), cut
         assert len(found) >= kept and len(caught) <= 1

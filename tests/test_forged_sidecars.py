@@ -168,6 +168,8 @@ def test_impossible_fields_give_the_right_value_or_our_error(count, step):
 
 
 def test_a_reader_never_replaces_a_fresh_sidecar(monkeypatch):
+    # A file that was changed within the last tick has no stamp to save.
+    monkeypatch.setattr("mmfeat.storage.version._CLOCK_TICK_NS", -1)
     os.mkdir("old")
     monkeypatch.chdir("old")
     write_ark("a.ark", {f"u{i}": reals(2) for i in range(9000)}, "a.scp")

@@ -15,7 +15,7 @@ AS_FLAGS = "my text=1.ark: pass --allow-pipes, --key-by or --root 'a b'"
 
 
 def warned(text):
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True, action="always", category=mmfeat.MmfeatWarning) as caught:
         warn(text)
     return caught[0].message
 
