@@ -292,7 +292,7 @@ class Store(Mapping[str, Value]):
 
     @property
     def name(self) -> str:
-        return self.index.inputs.anchor
+        return without_credentials(self.index.inputs.anchor)
 
     @property
     def runs_commands(self) -> bool:

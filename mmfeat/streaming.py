@@ -247,14 +247,14 @@ def as_piped(source: Any, options: Options) -> Piped | None:
     return None
 
 
-def values_of(source: Any, options: Options, copy: Copy) -> Iterator[Streamed]:
+def values_of(source: Any, options: Options, copy: Copy, *, may_stack: bool = True) -> Iterator[Streamed]:
     if (piped := as_piped(source, options)) is None:
         yield from _from_store(source, options, copy)
         return
     with piped.file as file:
         pipe, known = recognise(piped, file)
         if known is None and not options.segments:
-            yield from _from_archive(pipe, piped.options, copy)
+            yield from _from_archive(pipe, piped.options, copy, may_stack=may_stack)
         else:
             yield from _from_spooled(pipe, spool_for(piped, known or "ark"), copy)
 

@@ -208,3 +208,21 @@ def test_salvage_reaches_a_cut_wave_through_an_scp():
         assert mmfeat.open("wav.scp", salvage=True).lengths[0] == len(SAMPLES) - 300
     with pytest.raises(mmfeat.FormatError, match="salvage=True keeps those samples"):
         mmfeat.open("wav.scp")["rec"]
+
+
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+def test_a_cut_ogg_is_refused(subtype):
+    data = encoded(np.random.default_rng(0).uniform(-0.5, 0.5, 80_000), "OGG", subtype)
+    assert only_record(data).lengths.tolist() == [80_000]
+    for size in len(data) // 2, len(data) - 1, data.rfind(b"OggS"):
+        with pytest.raises(mmfeat.FormatError, match="truncated"):
+            only_record(data[:size], f"cut{size}")
+
+
+@pytest.mark.parametrize("format", ["CAF", "W64"])
+def test_a_header_that_comes_again_among_the_samples_is_refused(format):
+    """As sox writes these formats to a pipe."""
+    header, whole = encoded(SAMPLES[:0], format), encoded(SAMPLES, format)
+    assert same(only_record(whole)["x"], SAMPLES)
+    with pytest.raises(mmfeat.FormatError, match="not to a pipe"):
+        only_record(header + whole, "piped")

@@ -124,3 +124,17 @@ def test_large_waves_stream_with_their_rates_and_a_cut_one_is_named():
     assert all(np.array_equal(found[key][1], value) for key, (_, value) in waves.items())
     with open("w.ark", "rb") as file, pytest.raises(mmfeat.FormatError, match=r"'e'.*truncated"):
         list(mmfeat.stream(io.BytesIO(file.read()[:-10])))
+
+
+def test_a_generator_may_fill_one_buffer_again_and_again():
+    def values():
+        buffer = np.empty(2, "f4")
+        for number in range(3):
+            buffer[:] = number
+            yield buffer
+
+    with mmfeat.Writer("a.ark") as writer:
+        writer.write_many(["a", "b", "c"], values())
+        with pytest.raises(mmfeat.UsageError, match="no order"):
+            writer.write_many({"d", "e"}, reals(2, 2))
+    assert [value.tolist() for value in mmfeat.open("a.ark").values()] == [[0, 0], [1, 1], [2, 2]]

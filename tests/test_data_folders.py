@@ -177,3 +177,10 @@ def test_prefetching_a_segment_runs_no_command(folder):
     Path("data/wav.scp").write_text("mono touch ran; cat mono.wav |\nstereo stereo.wav\n")
     mmfeat.open("data/wav.scp", segments="data/segments", allow_pipes=True).prefetch(["a"])
     assert not Path("ran").exists()
+
+
+def test_verify_finds_an_empty_segment_and_a_missing_speaker(folder):
+    Path("data/segments").write_text(TABLES["segments"].replace("1.5 2.2", "1.5 1.5"))
+    Path("data/utt2spk").write_text("a anna\nb \nc anna\n")
+    Path("data/spk2utt").unlink()
+    assert [problem[:2] for problem in mmfeat.verify("data")] == [("length", "c"), ("speaker", "b")]

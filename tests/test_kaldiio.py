@@ -1,6 +1,7 @@
 """The drop-in: by itself, and against kaldiio and omniio where the bench extra is installed."""
 
 import io
+import itertools
 import os
 import pickle
 from pathlib import Path
@@ -179,3 +180,36 @@ def test_segments_may_be_an_open_file_and_have_a_separator(separator, is_open):
     rate, part = pickle.loads(pickle.dumps(loader))["utt"]
     assert rate == 8000
     assert b.same(part, samples[2000:4000])
+
+
+def test_a_write_helper_that_cannot_open_its_archive_leaves_the_scp():
+    ours.save_ark("a.ark", {"u": reals(2, 2)}, scp="a.scp")
+    with pytest.raises(OSError, match=r"b\.ark"):
+        ours.WriteHelper("ark,scp:absent/b.ark,a.scp")
+    assert list(ours.load_scp("a.scp")) == ["u"]
+
+
+def test_a_command_gets_the_records_before_an_exception():
+    with pytest.raises(ZeroDivisionError), ours.WriteHelper("ark:| sleep 0.2; cat > b.ark") as writer:
+        writer("u", reals(2, 2))
+        writer("v", 1 / 0)
+    assert list(mmfeat.open("b.ark")) == ["u"]
+
+
+@pytest.mark.parametrize("text", [False, True])
+@pytest.mark.parametrize("taken", [1, 150])
+def test_an_open_archive_goes_on_where_its_last_reader_stopped(taken, text):
+    keys = [f"u{i:03}" for i in range(300)]
+    ours.save_ark("a.ark", dict.fromkeys(keys, reals(2, 2)), text=text)
+    with open("a.ark", "rb") as file:
+        first = [key for key, _ in itertools.islice(ours.load_ark(file), taken)]
+        assert first + [key for key, _ in ours.load_ark(file)] == keys
+
+
+def test_eight_bit_samples_keep_their_meaning():
+    ours.save_ark("a.ark", {"u": (8000, np.array([0, 128, 255], "u1"))})
+    assert mmfeat.open("a.ark")["u"].tolist() == [-32768, 0, 32512]
+
+
+def test_whole_numbers_beyond_int32_stay_reals():
+    assert dict(ours.load_ark(io.BytesIO(b"u [ 3000000000 1 ]\n")))["u"].tolist() == [3e9, 1]

@@ -35,3 +35,15 @@ def test_an_error_can_be_stored_and_quoted():
     outer = mmfeat.FormatError(f"{either('Python', 'shell')}: {note}")
     assert str(outer) == f"Python: {IN_PYTHON}"
     assert Message(outer).for_command_line() == f"shell: {AS_FLAGS}"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://me:my SECRET@host/a.ark",
+        "http://host/a.ark?name=a b&sig=SECRET",
+        "HTTP://host/a.ark?sig=SECRET",
+    ],
+)
+def test_credentials_that_are_typed_loosely_stay_out_of_messages(url):
+    assert str(mmfeat.FileError(f"{url}: it is gone")).lower() == "http://host/a.ark: it is gone"

@@ -166,3 +166,16 @@ def test_a_subset_needs_only_its_own_archives(indexed, count):
     subset = mmfeat.open("a.scp").subset(f"u{i}" for i in range(count))
     assert subset.lengths.tolist() == [50] * count
     assert mmfeat.stats(subset).count == 50 * count
+
+
+def test_a_rewrite_that_keeps_size_and_time_is_told_from_a_chmod(corpus):
+    store, before = pickle.loads(pickle.dumps(mmfeat.index("feats.scp"))), os.stat("b.ark")
+    unread = mmfeat.open("feats.scp")
+    next_tick()
+    os.chmod("a.ark", 0o640)
+    write_ark("b.ark", {"b": flat(2)})
+    os.utime("b.ark", ns=(before.st_atime_ns, before.st_mtime_ns))
+    for each in store, unread:
+        assert same(each["a"], flat(1))
+        with pytest.raises(mmfeat.StaleIndexError):
+            each["b"]

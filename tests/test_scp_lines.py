@@ -194,3 +194,22 @@ def test_a_ranged_key_with_another_records_number_is_stale():
     )
     with pytest.raises(mmfeat.StaleIndexError):
         mmfeat.open("parts.scp")["sp11"]
+
+
+@pytest.mark.parametrize("key", ["rec3", "rec3-000"])
+def test_a_ranged_line_into_a_job_that_now_holds_another_recording_is_stale(key):
+    write_ark("a.ark", {"rec2": reals(60, 2)})
+    Path("a.scp").write_text(f"{key} a.ark:5[0:9]\n")
+    set_order(archive_is_newer=False)
+    with pytest.raises(mmfeat.StaleIndexError, match="'rec2'"):
+        mmfeat.open("a.scp")[key]
+
+
+def test_a_lone_longer_key_among_unchanged_ones_is_no_renaming():
+    values = {f"utt{i}": reals(3, 2, seed=i) for i in (1, 10, 2, 3)}
+    write_ark("a.ark", values, "a.scp")
+    write_ark("a.ark", {f"utt{i}": values[f"utt{i}"] for i in (10, 1, 2, 3)})
+    Path("a.scp").write_text(Path("a.scp").read_text().partition("\n")[2])
+    set_order(archive_is_newer=False)
+    with pytest.raises(mmfeat.StaleIndexError):
+        mmfeat.open("a.scp")["utt10"]

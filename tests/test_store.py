@@ -281,11 +281,11 @@ def test_stream_sources():
 def test_stream_memory_is_constant():
     write_ark("a.ark", {"k": reals(2000, 250)})
     code = """
-        import resource
+        import tracemalloc
         for count, _ in enumerate(mmfeat.stream("ark:for i in $(seq 300); do cat a.ark; done |")):
             if count == 10:
-                before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        assert count == 299 and resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 30_000
+                tracemalloc.start()
+        assert count == 299 and 2e6 < tracemalloc.get_traced_memory()[1] < 30e6
     """
     python(code)
 

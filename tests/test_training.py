@@ -1,11 +1,13 @@
 """Crops, labels and wrappers; and the loader under real trainers."""
 
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -346,3 +348,60 @@ def test_labels_of_equally_long_records_need_their_period():
     assert first_batch(Dataset(corpus, frames=90, crop=["feats"]))["ali"].shape == (2, 100)
     tags = mmfeat.join(feats=feats, tags=dict.fromkeys("ab", np.arange(527)))
     assert first_batch(Dataset(tags, frames=90))["tags"].shape == (2, 527)
+
+
+@pytest.mark.parametrize("steps", [2, 6])
+@pytest.mark.parametrize("is_bucketed", [False, True])
+def test_passes_that_stop_early_differ_under_accelerate(store, is_bucketed, steps):
+    accelerate = pytest.importorskip("accelerate")
+    loader = bucketed(store) if is_bucketed else DataLoader(Dataset(store, frames=50), 2, collate_fn=collate)
+    prepared = accelerate.Accelerator(cpu=True).prepare(loader)
+    first, second, third = (crops(itertools.islice(prepared, steps)) for _ in range(3))
+    assert first != second != third != first
+    prepared.set_epoch(0)
+    assert crops(itertools.islice(prepared, steps)) == first
+
+
+def test_a_chosen_epoch_ends_with_its_last_batch(store):
+    loader = bucketed(store)
+    loader.batch_sampler.set_epoch(3)
+    assert crops(itertools.islice(loader, len(loader))) != crops(itertools.islice(loader, len(loader)))
+
+
+def test_a_loader_that_lightning_cycles_never_repeats_a_pass(store):
+    lightning, seen = pytest.importorskip("lightning"), []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def training_step(self, batch):
+            seen.append(tuple(crops([batch["short"]])[0]))
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    with warnings.catch_warnings(action="ignore"):
+        trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", **quiet)
+        trainer.fit(Model(), {"short": bucketed(store), "long": DataLoader(range(12))})
+    assert len(set(seen)) == len(seen) == 36
+
+
+def test_a_subclass_gets_two_views_of_a_record(store):
+    class TwoViews(Dataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index)["starts"], super().__getitem__(index)["starts"]
+
+    first, second = map(torch.cat, zip(*bucketed(store, TwoViews(store, frames=50)), strict=True))
+    assert (first != second).sum() > 8
+
+
+def test_a_sampler_of_batches_must_be_given_as_one(store):
+    loader = DataLoader(Dataset(store), sampler=BucketSampler(store.lengths, 999), batch_size=None)
+    with pytest.raises(mmfeat.UsageError, match="batch_sampler="):
+        next(iter(loader))

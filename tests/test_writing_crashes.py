@@ -299,3 +299,14 @@ def test_what_version_0_1_0_left_is_resumed(path, format):
         add(out, "k9")
     assert list(mmfeat.open(path)) == ["k0", "k1", "k2", "k9"]
     assert np.array_equal(mmfeat.open(path)["k0"], value_of("k0"))
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_an_archive_is_not_resumed_as_an_npz(text):
+    writer = mmfeat.Writer("a.dat", text=text)
+    writer["a"] = np.ones((2, 2), "f4")
+    writer.abort()
+    with pytest.raises(mmfeat.FormatError, match="another format"):
+        mmfeat.Writer("a.dat", format="npz", resume=True)
+    with mmfeat.Writer("a.dat", text=text, resume=True) as resumed:
+        assert "a" in resumed

@@ -40,6 +40,7 @@ _MAGIC = re.compile(
     re.DOTALL,
 )
 _FULL_SCALE = 32768
+_OGG_HEADER = 27
 _USUAL_HEADER = struct.Struct("<4sI12sHHIIHH4sI")
 _USUAL_CHUNKS = b"WAVEfmt \x10\0\0\0"
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
@@ -242,6 +243,15 @@ def _count_mp3(sound: Any, file: io.BytesIO) -> int:
     return count
 
 
+def _has_last_page(ogg: bytes) -> bool:
+    """Whether an Ogg file's pages are whole, up to one that is flagged as the end of its stream."""
+    at, is_last = 0, False
+    while ogg.startswith(b"OggS", at) and at + _OGG_HEADER <= len(ogg):
+        is_last, sizes = bool(ogg[at + 5] & 4), ogg[at + _OGG_HEADER - 1]
+        at += _OGG_HEADER + sizes + sum(ogg[at + _OGG_HEADER : at + _OGG_HEADER + sizes])
+    return is_last and at <= len(ogg)
+
+
 def _is_cut(sound: Any, data: bytes) -> bool:
     """libsndfile shortens most cut files to what is there, and tells only its log."""
     log = sound.extra_info
@@ -250,6 +260,7 @@ def _is_cut(sound: Any, data: bytes) -> bool:
     return (
         any(stated > found + 1 and not _is_placeholder(stated) for stated, found in sizes)
         or bool(counted and int(counted[1]) > sound.frames)
+        or (sound.format == "OGG" and not _has_last_page(data))
         or any(sign in log for sign in ("ended unexpectedly", "truncated file"))
     )
 
@@ -263,6 +274,8 @@ def _parse_sound(buffer: Buffer, pos: int, stop: int, name: str | None) -> tuple
         if sound.format == "MP3" and not re.search(rb"\0(?:Xing|Info)\0", data[:MAX_HEADER]):
             rows = _count_mp3(sound, file)
         has_no_size = not rows and ": 0 (should be" in sound.extra_info
+        # On a pipe, sox writes these headers again among the samples, where it would have gone back.
+        has_no_size |= sound.format in ("CAF", "W64") and data.count(data[:8]) > 1
         family, name = (Sound, name) if name else (SoundFile, sound.format.lower())
     if has_no_size or rows * cols > _MAX_SAMPLES_PER_BYTE * len(data):
         raise Damage("is audio of unknown or impossible length; encode it to a file, not to a pipe")
@@ -379,7 +392,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
     if is_cut:
         remedy = "" if hints.salvage else f" ({option('salvage', True)} keeps those samples)"
         raise FormatError(
-            f"{source.path}: {hints.stem!r} ends after {layout.rows} samples, fewer than its header states; "
+            f"{source.path}: {hints.stem!r} ends after {layout.rows} samples, before its stated end; "
             f"the file looks truncated{remedy}"
         )
 

@@ -26,6 +26,12 @@ _BY_MAGIC = {
 _JSON = re.compile(rb"""(?:\[\s*)*\{\s*["'}]|\[\s*["']""")
 # A symbol table may start with <eps> or <s>, so only the tags that open a page count.
 _WEB_PAGE = re.compile(rb"<(?:!doctype|!--|\?xml|(?:html|head|body|title|meta|script|error)[\s>])", re.I)
+_WEB_ERROR = re.compile(
+    rb"(?:[45]\d\d:? )?(?:\w+ )?(?:not found|forbidden|unauthorized|access denied|bad gateway)\.?\s*", re.I
+)
+# As NumPy's savetxt writes a row.
+_ROW_OF_REALS = re.compile(rb"\s*-?\d+\.\d{3,}(?:e[-+]\d+)?(?:\s+-?\d+\.\d+(?:e[-+]\d+)?)+\s*")
+_PATH_WITH_SPACES = re.compile(rb"\.{0,2}/[^\s.]*(?: [^\s/]\S*)+\.[A-Za-z]\w{0,4}\s*")
 _NAME = re.compile(rb"[^\s\[]+\r?")
 _PATH = re.compile(rb"\s*[^\s\[]*(?:/|\.[A-Za-z]\w{0,4})[^\s\[/.]*\s*")
 
@@ -39,7 +45,8 @@ def refuse_by_name(path: str, head: bytes) -> None:
 
 def _is_list_of_names(lines: list[bytes], path: str) -> bool:
     """Kaldi puts a space after every key, also that of an empty record."""
-    if all(_NAME.fullmatch(line) for line in lines) or all(_PATH.fullmatch(line) for line in lines):
+    is_path = (_PATH.fullmatch(line) or _PATH_WITH_SPACES.fullmatch(line) for line in lines)
+    if all(_NAME.fullmatch(line) for line in lines) or all(is_path):
         return True
     first = os.fsdecode(lines[0].strip())  # A path with spaces looks like a key and a value.
     folders = "", os.path.dirname(path)
@@ -56,6 +63,10 @@ def refuse_other_text(path: str, head: bytes) -> None:
         what = "JSON"
     elif _WEB_PAGE.match(text):
         what = "a web page or XML, as a failed download leaves"
+    elif _WEB_ERROR.fullmatch(text) and (text[:1].isdigit() or path.lower().endswith(".ark")):
+        what = "a web server's error, as a failed download leaves"
+    elif lines and all(map(_ROW_OF_REALS.fullmatch, lines)):
+        what = "rows of numbers with no keys; load them with NumPy and save them as npy"
     elif lines and _is_list_of_names(lines, path):
         what = "a list of names or paths with nothing after them; an scp has a key before each path"
     else:

@@ -178,7 +178,11 @@ class Archives:
         if state == _READ or (state == _LOOKED_AT and is_url(path)):
             is_same = version.same_content(seen)
         elif state == _LOOKED_AT:
-            is_same = (version.size, version.mtime_ns) == (seen.size, seen.mtime_ns)
+            # Only a saved digest tells a rewrite that kept the size and the time from a mere chmod.
+            is_other = not has_saved_version and version.looks_like(file.version)
+            is_same = version.looks_like(seen) and not (
+                is_other and self._was_touched_since_opening(path, version)
+            )
         else:
             is_same = has_saved_version or not self._was_touched_since_opening(path, version)
         if not is_same:

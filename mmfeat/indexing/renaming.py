@@ -17,7 +17,7 @@ import numpy as np
 from .table import Table
 
 _SEPARATOR = re.compile(rb"[-_.:/#]")
-_NUMBER = re.compile(rb"\d+")
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _SHORT_KEY = 3
 _FEW_RECORDS = 4
 
@@ -47,13 +47,13 @@ class _StoredKeys:
         return not self.keys.isdisjoint(itertools.chain(words, parts))
 
 
-def _are_related(key: bytes, stored: bytes, stored_keys: _StoredKeys, *, is_only_line: bool) -> bool:
+def _are_related(key: bytes, stored: bytes, stored_keys: _StoredKeys, *, is_alone: bool) -> bool:
     """Whether the key is the stored one with a prefix or suffix added, or with one taken away."""
     shorter, longer = sorted((key, stored), key=len)
     if shorter not in longer or (shorter == key and key in stored_keys.keys):
         return False
-    # With no other line to go by, only whole words count: utt10 is not taken for a renaming of utt1.
-    return not is_only_line or bool(re.search(rb"(?<![^\W_])%s(?![^\W_])" % re.escape(shorter), longer))
+    # With no other renamed line to go by, only whole words count: utt10 is not taken for a renaming of utt1.
+    return not is_alone or bool(re.search(rb"(?<![^\W_])%s(?![^\W_])" % re.escape(shorter), longer))
 
 
 def is_renaming(lines: Sequence[Line], archive: Table, *, is_newer: bool, is_only_line: bool) -> bool:
@@ -65,10 +65,11 @@ def is_renaming(lines: Sequence[Line], archive: Table, *, is_newer: bool, is_onl
     stored_keys = _StoredKeys(archive)
     pairs = zip(lines, archive.packed_keys(rows).split(b"\0"), rows.tolist(), strict=False)
     differing = [(line, stored, row) for line, stored, row in pairs if line.key != stored]
+    is_odd_one_out = len(differing) == 1 < len(lines) and differing[0][0].key in stored_keys.keys
     unrelated = [
         (line, stored, row)
         for line, stored, row in differing
-        if not _are_related(line.key, stored, stored_keys, is_only_line=is_only_line)
+        if not _are_related(line.key, stored, stored_keys, is_alone=is_only_line or is_odd_one_out)
     ]
     # A key that is built on the stored one is its own evidence: had the archive once held the scp's keys, its
     # records would lie at other offsets. Only a later archive that also holds such a key casts doubt on it.
@@ -84,7 +85,8 @@ def is_renaming(lines: Sequence[Line], archive: Table, *, is_newer: bool, is_onl
     sizes = collections.Counter(archive.rows["nbytes"][evidence].tolist())
     if is_newer:
         return len(sizes) > 2 and max(sizes.values()) <= sizes.total() / 2
-    # Sub-segments may have any names, but with sizes that prove nothing, none may hold another record's number.
+    # Sub-segments may have any names. But rec3-001 on rec2 is more likely of a record that has moved.
     return len(sizes) > 1 or all(
-        line.has_range and stored_keys.keys.isdisjoint(_NUMBER.findall(line.key)) for line, _, _ in unrelated
+        line.has_range and stored.translate(_DIGITS_AS_ZERO) not in line.key.translate(_DIGITS_AS_ZERO)
+        for line, stored, _ in unrelated
     )

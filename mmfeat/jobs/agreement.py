@@ -81,6 +81,9 @@ def _frames(tables: Mapping[str, Store]) -> Iterator[Disagreement]:
 
 def _speakers(tables: Mapping[str, Store]) -> Iterator[Disagreement]:
     speakers = {key: str(speaker) for key, speaker in _readable(tables["utt2spk"])}
+    for key, speaker in speakers.items():
+        if not speaker:
+            yield Disagreement("speaker", key, f"{tables['utt2spk'].name}: {key!r} has no speaker")
     for name in _BY_SPEAKER:
         if name in tables:
             absent = [speaker for speaker in dict.fromkeys(speakers.values()) if speaker not in tables[name]]

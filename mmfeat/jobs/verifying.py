@@ -171,7 +171,12 @@ def _misfit_segments(recordings: Store | None, lines: Store | None) -> list[Prob
     if recordings is None or lines is None:
         return []
     segments = segmented(recordings, lines)
-    found = segments.read_each(lambda record: None, lambda *failure: _unreadable(*failure)[0])
+
+    def emptiness(record: Readable) -> Problem | None:
+        message = f"{segments.name}: the segment {record.key!r} has no samples"
+        return None if record.length else Problem("length", record.key, message)
+
+    found = segments.read_each(emptiness, lambda *failure: _unreadable(*failure)[0])
     return _once_per_file(list(filter(None, found)))
 
 

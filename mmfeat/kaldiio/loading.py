@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ..record import Readable, Value, writable
 from ..store import Store
 from ..streaming import for_one_pass, is_stream, values_of
 from .files import check_endian, open_like_kaldi, parse_specifier
+from .utils import seekable
 
 
 def _as_kaldiio(record: Readable, value: Value) -> Value:
@@ -55,8 +56,27 @@ def load_mat(
 def load_ark(fname: Any, endian: str = "<") -> Iterator[tuple[str, Any]]:
     """Yield `(key, value)` from an archive's path or open file."""
     check_endian(endian)
+    if seekable(fname):
+        return _from_position(fname)
     source = "ark:" + fname if isinstance(fname, str) and not os.path.exists(fname) else fname
     return values_of(source, make_options(), _value)
+
+
+def _from_position(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    """We read ahead, so a caller who stops early must get the file back where the last record ended."""
+    start = end = file.tell()
+
+    def value(record: Readable) -> Value:
+        nonlocal end
+        end = start + record.stored.offset + record.stored.nbytes
+        return _value(record)
+
+    try:
+        yield from values_of(file, make_options(), value, may_stack=False)
+    except GeneratorExit:
+        if not file.closed:
+            file.seek(end)
+        raise
 
 
 def _text_of(fname: Any) -> bytes:

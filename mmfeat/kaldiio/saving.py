@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..atomic import writing_errors
-from ..errors import UsageError, marked
+from ..errors import Error, UsageError, marked
 from ..formats.codec import Layout
 from ..formats.kaldi import matrix, records
 from ..formats.listing import decode_key
@@ -52,6 +52,8 @@ def _encode(
         raise UsageError(
             f"cannot have write_function={function!r}; there are numpy and soundfile, and no pickles"
         )
+    if rate is not None and getattr(value, "dtype", None) == np.uint8:  # To kaldiio that is 8-bit PCM.
+        value = (value.astype(np.int16) - 128) << 8
     if method is not None and method not in matrix.METHODS:
         raise UsageError(f"cannot have compression_method={method!r}; Kaldi's methods are 1 to 7")
     layout, pieces = records.encode(
@@ -107,6 +109,10 @@ class _Output:
             refuse_protected(os.fspath(ark))  # Before the old scp is emptied.
         # Closed last to first: the old scp goes, then the archive takes its name, then the new scp.
         with contextlib.ExitStack() as stack:
+            if (
+                mode == "growing"
+            ):  # Opening empties a file, so the old scp stays if the archive cannot be opened.
+                ark = _open(stack, ark, mode)
             self._scp = None if scp is None else _open(stack, scp, mode)
             self._ark = Appender(_binary(_open(stack, ark, mode)))
             if mode == "whole" and _is_plain_file(scp) and _is_plain_file(ark):
@@ -203,8 +209,10 @@ class WriteHelper:
 
     def __exit__(self, *raised: Any) -> None:
         output, self._output = self._output, None
-        if output is not None:
-            output.stack.__exit__(*raised)
+        # A command gets the records so far, also after an exception, which then is the error to report.
+        with contextlib.suppress(*(OSError, Error) if raised[0] else ()):
+            if output is not None:
+                output.stack.close()
 
     def close(self) -> None:
         self.__exit__(None, None, None)

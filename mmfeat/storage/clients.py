@@ -332,7 +332,10 @@ def client_of(url: str, options: StorageOptions) -> Client:
     if name not in _clients:
         with _locks.setdefault(os.getpid(), threading.Lock()):
             if name not in _clients:
-                _clients[name] = _connect(url, options)
+                try:
+                    _clients[name] = _connect(url, options)
+                except RuntimeError as error:  # As when a thread outlives the main one.
+                    raise FileError(f"{url}: cannot connect: {error}") from None
     return _clients[name]
 
 

@@ -30,8 +30,11 @@ class Version(NamedTuple):
     stamp: int
     digest: int
 
+    def looks_like(self, other: Version) -> bool:
+        return (self.size, self.mtime_ns) == (other.size, other.mtime_ns)
+
     def same_content(self, other: Version) -> bool:
-        return (self.size, self.mtime_ns, self.digest) == (other.size, other.mtime_ns, other.digest)
+        return self.looks_like(other) and self.digest == other.digest
 
 
 UNSEEN = Version(-1, 0, 0, 0)

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import UsageError
 from .fields import Arrays
+from .trainers import with_repeats
 
 # Tools round the end of an utterance in different ways.
 _FORGIVEN_ROWS = 2
@@ -82,10 +83,14 @@ class Draws:
         # The epoch, and how often it has been set. In shared memory, so that they reach persistent workers.
         self._state = torch.zeros(2, dtype=torch.int64).share_memory_()
         self._times_set = 0
+        self._passes: dict[int, int] = {}
         self._repeats: dict[int, int] = {}
 
-    def set_epoch(self, epoch: int) -> None:
-        self._state[0] = epoch
+    def set_epoch(self, epoch: int, *, is_unasked: bool) -> None:
+        """A trainer that states an epoch again, unasked, does not mean to repeat its crops."""
+        earlier = self._passes.get(epoch, 0) if is_unasked else 0
+        self._passes = {epoch: earlier + is_unasked}
+        self._state[0] = with_repeats(epoch, earlier)
         self._state[1] += 1
 
     def bits(self, positions: np.ndarray, samplers_epoch: int | None) -> np.ndarray:

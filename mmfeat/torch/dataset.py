@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,6 +17,7 @@ from ..opening import as_store
 from ..options import Path
 from ..store import Store
 from ..transforms.base import whole_number
+from . import trainers
 from .ahead import ReadAhead
 from .collating import Batch, Item, lengths_name, stack_items
 from .crops import Crops, Draws, check_lengths, in_step
@@ -131,7 +133,7 @@ class Dataset(torch.utils.data.Dataset):
 
         `BucketSampler`'s batches carry their own epoch, unless they pass a wrapper such as `Subset`.
         """
-        self._draws.set_epoch(epoch)
+        self._draws.set_epoch(epoch, is_unasked=trainers.counts_passes(sys._getframe(1)))
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -181,5 +183,9 @@ class Dataset(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> Item:
         """One record, with the fields that `collate` gives and `key` for `keys`."""
-        indices = Positions([index], index.epoch) if isinstance(index, Position) else [index]
+        if isinstance(index, list):
+            raise UsageError(
+                "the dataset was given a list of positions; pass a sampler of batches as batch_sampler="
+            )
+        indices = index.draw() if isinstance(index, Position) else [index]
         return self._transformed(self._read(indices))[0]

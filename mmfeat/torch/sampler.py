@@ -25,7 +25,12 @@ _TRIM_FROM = 1 << 16
 class Position(int):
     """A position that knows its epoch."""
 
-    epoch = 0
+    epoch = _draws = 0
+
+    def draw(self) -> Positions:
+        """A batch of just this position. Each is cropped anew, for a subclass that wants several views."""
+        self._draws += 1
+        return Positions([int(self)], trainers.with_repeats(self.epoch, self._draws - 1 << 16))
 
 
 class Positions(list[int]):
@@ -97,6 +102,8 @@ class BucketSampler(torch.utils.data.Sampler):
         """Whether the next pass moves on to the next epoch."""
         self._choice: object | None = None
         """Stands for the call of `set_epoch` that is in force."""
+        self._repeats: int | None = None
+        """If a trainer chose the epoch, the passes since then. They must not run into its next one."""
         # Lengths within about 2% share a bucket, so that batches differ from one epoch to the next.
         self._buckets = np.ceil(np.log(np.maximum(lengths, 1)) / math.log(1.02)).astype(np.int16)
         ceilings = np.zeros(self._buckets.max(initial=0) + 1, np.int64)
@@ -127,6 +134,10 @@ class BucketSampler(torch.utils.data.Sampler):
         """Choose the next pass's epoch. To resume, `start` is how many of its batches this rank has trained on."""
         if start is not None and start < 0:
             raise UsageError(f"start={start} cannot be negative")
+        caller = sys._getframe(1)
+        if self._repeats is not None and epoch == self.epoch and trainers.counts_passes(caller):
+            return
+        self._repeats = 0 if trainers.is_trainer(caller) else None
         if start is None:  # A trainer that states the epoch again must not undo a resumption.
             start = self._start if epoch == self.epoch and not self._is_spent else 0
         self.epoch, self._start, self._is_spent, self._choice = epoch, start, False, object()
@@ -171,21 +182,31 @@ class BucketSampler(torch.utils.data.Sampler):
     def _batches(self, *, for_all_ranks: bool, is_loader: bool) -> Iterator[Positions]:
         # A generator, so that none of this exists yet when the loader forks its workers, and so that an
         # iterator which the loader makes and drops is no pass.
-        if self._is_spent:
-            self.epoch, self._start, self._choice = self.epoch + 1, 0, None
-        choice = self._choice
-        self._is_spent = choice is None
-        epoch, start, count = self.epoch, self._start, len(self._buckets)
+        epoch, start = self._begin_pass(is_loader)
+        choice, chosen_epoch, count = self._choice, self.epoch, len(self._buckets)
         random = np.random.default_rng([self.seed % 2**64, epoch])
         order = random.permutation(count) if self.shuffle else np.arange(count)
         order = order[np.argsort(-self._buckets[order], kind="stable")].astype(np.uint32)
         steps = (random.permutation(self._steps()) if self.shuffle else self._steps())[start:]
         ranks = range(steps.shape[1]) if for_all_ranks else [self.rank]
-        for batches in zip(*(_with_following(order, steps[:, rank], epoch) for rank in ranks), strict=True):
+        by_step = zip(*(_with_following(order, steps[:, rank], epoch) for rank in ranks), strict=True)
+        for batches in itertools.islice(by_step, max(0, len(steps) - 1)):
             yield from batches
-        # A chosen epoch lasts until a loader has been through it, so that a look at it spoils no resumption.
-        if is_loader and self._choice is choice:
+        # A chosen epoch lasts until a loader has come to its last step, so that a look at it spoils no resumption.
+        is_still_chosen = self._choice is choice or (self._repeats is not None and self.epoch == chosen_epoch)
+        if is_loader and is_still_chosen:
             self._is_spent, self._start = True, 0
+        yield from next(by_step, ())
+
+    def _begin_pass(self, is_loader: bool) -> tuple[int, int]:
+        """The pass's epoch, and its first step."""
+        if self._is_spent and self._repeats is not None:
+            self._repeats, self._start = self._repeats + 1, 0
+        elif self._is_spent:
+            self.epoch, self._start, self._choice = self.epoch + 1, 0, None
+        # A resumption lasts to the end of its pass.
+        self._is_spent = self._choice is None or (self._repeats is not None and is_loader and not self._start)
+        return trainers.with_repeats(self.epoch, self._repeats or 0), self._start
 
 
 def _with_following(order: np.ndarray, bounds: np.ndarray, epoch: int) -> Iterator[Positions]:

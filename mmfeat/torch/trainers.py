@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import traceback
 from types import FrameType
+
+_ACCELERATES_PASSES = ("DataLoaderShard.__iter__", "DataLoaderDispatcher.__iter__")
 
 
 def is_loader(caller: FrameType) -> bool:
     return bool(caller.f_globals.get("__name__", "").startswith(("torch.", "accelerate.")))
+
+
+def is_trainer(caller: FrameType) -> bool:
+    return bool(
+        caller.f_globals.get("__name__", "").startswith(("accelerate.", "lightning.", "pytorch_lightning."))
+    )
+
+
+def counts_passes(caller: FrameType) -> bool:
+    """Whether Accelerate is stating the epoch unasked. It counts only the passes that ran to their end."""
+    frames = itertools.takewhile(is_trainer, (frame for frame, _ in traceback.walk_stack(caller)))
+    return any(frame.f_code.co_qualname in _ACCELERATES_PASSES for frame in frames)
+
+
+def with_repeats(epoch: int, repeats: int) -> int:
+    """A number for a further pass or draw within an epoch, which no later epoch will have."""
+    return epoch + (repeats << 32)
 
 
 def shares_out_batches(caller: FrameType) -> bool:

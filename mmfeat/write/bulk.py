@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Sequence, ValuesView
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -29,7 +30,11 @@ class Batch(NamedTuple):
 
 
 def as_sequence(arrays: Iterable[ArrayLike]) -> Sequence[ArrayLike] | np.ndarray:
-    return np.asanyarray(arrays) if hasattr(arrays, "__array__") else list(arrays)
+    if hasattr(arrays, "__array__"):
+        return np.asanyarray(arrays)
+    if isinstance(arrays, Sequence | ValuesView):
+        return list(arrays)
+    return [copy.deepcopy(each) for each in arrays]  # A generator may fill one buffer again and again.
 
 
 def batches(keys: bytes, first: ArrayLike) -> Iterator[Batch]:

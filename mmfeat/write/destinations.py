@@ -19,7 +19,7 @@ from ..specifiers import STANDARD_STREAM, Specifier, is_command, write_specifier
 from .streams import is_stream, open_stream
 
 # A Kaldi archive under one of these names would mislead whoever opens it next.
-_FOREIGN = re.compile(r"\.(gz|bz2|zip|scp|lst|h5|hdf5|json|csv|pt|pkl|wav|flac)\Z")
+_FOREIGN = re.compile(r"\.(gz|bz2|xz|zst|zip|scp|lst|h5|hdf5|json|csv|pt|pkl|wav|flac)\Z")
 
 
 class Destination(NamedTuple):

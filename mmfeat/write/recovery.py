@@ -51,6 +51,11 @@ def count_records(path: str, format: str) -> int:
 def recover(partial: PartialFile, format: str) -> Recovered:
     """Cut a partial archive or npz back to its whole records. Damage before the last one is an error."""
     source = _source(partial.path)
+    # It would otherwise pass for one torn record, and be cut off.
+    if format == "npz" and source.peek(0, 4) != b"PK\3\4" and count_records(partial.path, "ark"):
+        raise FormatError(
+            f"{partial.final}: cannot resume it as an npz, since it was begun in another format"
+        )
     found, damage = _scan(source, format)
     rows, keys, hashes = found.finish()
     count = len(rows)

@@ -213,6 +213,8 @@ class Writer:
         """
         if isinstance(keys, str):
             raise UsageError(f"{self.path}: write_many takes a list of keys, not the one key {keys!r}")
+        if isinstance(keys, set | frozenset):
+            raise UsageError(f"{self.path}: a set of keys has no order by which to pair it with the arrays")
         names = keys.tolist() if isinstance(keys, np.ndarray) else list(keys)
         values = bulk.as_sequence(arrays)
         if len(names) != len(values):

@@ -343,7 +343,10 @@ def scalar_codec(spellings: Set[bytes]) -> Codec:
 def whole_numbers(record: bytes) -> np.ndarray | None:
     """A bracketed vector as int32, if it is written as kaldiio writes int vectors."""
     body = record.strip(b"[] \t\r\n")
-    return _flat(body, _INT32) if body and _all_ints(body) else None
+    try:
+        return _flat(body, _INT32) if body and _all_ints(body) else None
+    except Damage:  # A number is too large for int32.
+        return None
 
 
 def encode(values: np.ndarray) -> Encoded:
