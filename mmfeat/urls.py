@@ -9,7 +9,8 @@ import re
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9+.-]+://"
 _ORIGIN = re.compile(_SCHEME + r"[^/?#]*")
 _USER = re.compile(r"(?<=://)[^/\s]*:[^/\n]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@", re.IGNORECASE)
-# A query may hold spaces before its last field. A colon or a quote after the query belongs to the message around the URL.
+# A query may hold spaces before its last field.
+# A colon or a quote after the query belongs to the message around the URL.
 _QUERY = re.compile(
     r"""(https?://[^?\n]*?)\?(?:(?:(?!://).)*&[\w-]+=)?\S*?(?=[:;,'")]*(?:\s|\Z))""", re.IGNORECASE
 )
