@@ -32,6 +32,8 @@ _TAGGED_INT = np.dtype([("tag", "u1"), ("value", "<i4")])
 INT = struct.Struct("<Bi")
 _NUMBERS = re.compile(rb"(?:\x04....|\x08........){1,4096}", re.DOTALL)
 _INT32 = np.dtype("<i4")
+# So many bytes of numbers are no scalar, and a larger count may be damage.
+_SURELY_A_LIST, _MAX_ASKED = 64, 1 << 20
 # Read as float32, a smaller magnitude would be subnormal or NaN.
 _SURELY_INT = 1 << 23
 
@@ -196,6 +198,10 @@ def parse(buffer: Buffer, pos: int, end: int, final: bool, kind: str | None) -> 
         all_ints = buffer[pos + 2 : stop : 5].count(4) == count + 1
         if all_ints and (buffer[pos + 8] or buffer[pos + 7 : stop].count(0) != 4 * count):
             return Layout(INTS, stop - pos, count)
+    # A list that runs past the bytes at hand has at least its count of items, so ask for them all at once.
+    if not final and pos + _SURELY_A_LIST < end <= stop < pos + _MAX_ASKED:
+        if not buffer[pos + 2 : end : 5].strip(b"\4"):
+            raise Truncated(stop + 1 - pos, end - pos)
     stop = pos + 2
     while run := _NUMBERS.match(buffer, stop, end):
         stop = run.end()
