@@ -213,3 +213,13 @@ def test_eight_bit_samples_keep_their_meaning():
 
 def test_whole_numbers_beyond_int32_stay_reals():
     assert dict(ours.load_ark(io.BytesIO(b"u [ 3000000000 1 ]\n")))["u"].tolist() == [3e9, 1]
+
+
+def test_dropping_a_reader_leaves_a_file_that_was_rewound():
+    ours.save_ark("a.ark", dict.fromkeys("abc", reals(2, 2)))
+    with open("a.ark", "rb") as file:
+        reader = ours.load_ark(file)
+        next(reader)
+        file.seek(0)
+        reader = ours.load_ark(file)
+        assert [key for key, _ in reader] == ["a", "b", "c"]

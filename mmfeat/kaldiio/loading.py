@@ -64,17 +64,17 @@ def load_ark(fname: Any, endian: str = "<") -> Iterator[tuple[str, Any]]:
 
 def _from_position(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
     """We read ahead, so a caller who stops early must get the file back where the last record ended."""
-    start = end = file.tell()
+    start = end = left_at = file.tell()
 
     def value(record: Readable) -> Value:
-        nonlocal end
-        end = start + record.stored.offset + record.stored.nbytes
+        nonlocal end, left_at
+        end, left_at = start + record.stored.offset + record.stored.nbytes, file.tell()
         return _value(record)
 
     try:
         yield from values_of(file, make_options(), value, may_stack=False)
     except GeneratorExit:
-        if not file.closed:
+        if not file.closed and file.tell() == left_at:  # Unless the caller has moved it since.
             file.seek(end)
         raise
 

@@ -109,9 +109,8 @@ class _Output:
             refuse_protected(os.fspath(ark))  # Before the old scp is emptied.
         # Closed last to first: the old scp goes, then the archive takes its name, then the new scp.
         with contextlib.ExitStack() as stack:
-            if (
-                mode == "growing"
-            ):  # Opening empties a file, so the old scp stays if the archive cannot be opened.
+            # Opening a growing file empties it, so the old scp must wait until the archive has opened.
+            if mode == "growing":
                 ark = _open(stack, ark, mode)
             self._scp = None if scp is None else _open(stack, scp, mode)
             self._ark = Appender(_binary(_open(stack, ark, mode)))
@@ -209,10 +208,12 @@ class WriteHelper:
 
     def __exit__(self, *raised: Any) -> None:
         output, self._output = self._output, None
-        # A command gets the records so far, also after an exception, which then is the error to report.
-        with contextlib.suppress(*(OSError, Error) if raised[0] else ()):
+        try:
             if output is not None:
-                output.stack.close()
+                output.stack.close()  # Also after an exception, so that a command gets the records so far.
+        except (OSError, Error):
+            if raised[0] is None:  # Otherwise that is the error to report.
+                raise
 
     def close(self) -> None:
         self.__exit__(None, None, None)

@@ -18,6 +18,8 @@ from . import trainers
 
 # A batch knows so many of those after it, which is enough for a loader with as many workers to read ahead.
 _FORESEEN = 16
+# Further draws of a record are numbered apart from so many further passes of its epoch.
+_MAX_PASSES = 1 << 16
 # With fewer records, a pass's order takes too little memory to matter.
 _TRIM_FROM = 1 << 16
 
@@ -29,8 +31,8 @@ class Position(int):
 
     def draw(self) -> Positions:
         """A batch of just this position. Each is cropped anew, for a subclass that wants several views."""
-        self._draws += 1
-        return Positions([int(self)], trainers.with_repeats(self.epoch, self._draws - 1 << 16))
+        earlier, self._draws = self._draws, self._draws + 1
+        return Positions([int(self)], trainers.with_repeats(self.epoch, earlier * _MAX_PASSES))
 
 
 class Positions(list[int]):
