@@ -13,6 +13,7 @@ import numpy as np
 from .batch import Request, batch_of_run, fill_batch
 from .caching import cached_property
 from .errors import Error, MissingKeyError, UsageError, printable
+from .formats.kaldi.matrix import Compressed
 from .formats.listing import decode_key, encode_key
 from .handles import Info, LazyArray
 from .indexing.index import Index
@@ -189,8 +190,9 @@ class Store(Mapping[str, Value]):
         listed, request = _listed(keys), Request(starts, frames, pad, dtype, out)
         if len(listed) == 1:
             return fill_batch(self.locator, [self.record(listed[0])], request)
-        # Batches come by the thousand, so for them the kernel is soon worth loading.
-        return self.batch_of_rows(self.rows_of(listed, MIN_RECORDS), request)
+        # Decoding loads numba anyway, and then the kernel is the quicker lookup for fewer keys too.
+        is_compressed = any(isinstance(codec, Compressed) for codec in self.index.table.codecs)
+        return self.batch_of_rows(self.rows_of(listed, MIN_RECORDS if is_compressed else MANY_KEYS), request)
 
     def prefetch(self, keys: Iterable[str]) -> None:
         """Start fetching these records, and return without waiting for their values."""

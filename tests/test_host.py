@@ -78,8 +78,10 @@ def test_a_fork_while_the_parsers_load_hangs_nothing():
     python(WHILE_LOADING.replace("numba.core.types", "mmfeat.formats.audio") + code, "a.scp")
 
 
-def test_a_thread_may_outlive_the_main_one():
-    write_ark("a.ark", {f"u{i}": reals(600, 80) for i in range(32)})
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_a_thread_may_outlive_the_main_one(is_compressed):
+    record = b.compressed_record(1, 600, 80)[0] if is_compressed else reals(600, 80)
+    write_ark("a.ark", {f"u{i}": record for i in range(32)})
     code = """
         import threading
         store, main = mmfeat.open("a.ark"), threading.current_thread()
@@ -129,6 +131,11 @@ def test_the_kernels_cache_notices_a_change_to_the_vectors(tmp_path):
     with open("site/mmfeat/kernels/vectors.py", "a") as file:
         file.write("# changed\n")
     assert python(code, env=environment).stdout == "0\n"
+
+
+def test_a_batch_of_plain_utterances_loads_no_kernel():
+    write_ark("a.ark", {f"u{i}": reals(100, 80) for i in range(32)})
+    python("store = mmfeat.open('a.ark'); store.batch(list(store)); assert 'numba' not in sys.modules")
 
 
 def test_an_indexed_read_of_kaldis_matrices_loads_no_parser():

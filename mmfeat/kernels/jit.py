@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401  # numba may need it, and it cannot load once the main thread has ended.
 import contextlib
 import functools
 import logging  # noqa: F401
