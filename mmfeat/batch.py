@@ -34,17 +34,17 @@ class Request(NamedTuple):
 
 def _shared_form(records: Sequence[Readable]) -> tuple[tuple[int, ...] | None, np.dtype]:
     """The dimensions after the first, which all must share (None for scalars), and a dtype that holds all."""
-    # Kaldi writes every empty matrix as 0 x 0, whatever its neighbours' width.
+    # An empty record says nothing: Kaldi writes every such matrix as 0 x 0, and NumPy makes `[]` float64.
     model = records[0] if records[0].length else max(records, key=lambda record: record.length)
     model_shape, dtype = model.shape, model.dtype
     for record in records:
         if not record.is_array:
             name = record.stored.codec.name
             raise UsageError(f"{record.key!r} is a {name} record, not an array, so it cannot be in a batch")
-        if record is model:
+        if record is model or not record.length:
             continue
         shape = record.shape
-        if (shape[1:] != model_shape[1:] or len(shape) != len(model_shape)) and record.length:
+        if shape[1:] != model_shape[1:] or len(shape) != len(model_shape):
             raise UsageError(
                 f"{record.key!r} has the shape {shape} and {model.key!r} has {model_shape}; "
                 "only the first dimension may differ in a batch"
@@ -99,6 +99,8 @@ def _plan(records: Sequence[Readable], size: int, request: Request) -> _Plan:
         counts = [min(count, frames) for count in counts]
     else:  # A longer `out` is padded to its end, so one buffer serves every batch.
         frames = max(*counts, out.shape[1] if isinstance(out, np.ndarray) and out.ndim > 1 else 0)
+    if dtype is not None and not any(record.length for record in records):
+        stored = np.dtype(bool)  # There is no value to lose, and any dtype holds this one.
     out = output((size,) if inner is None else (size, int(frames), *inner), stored, dtype, out)
     if type(pad) is not int or pad:
         check_pad(pad, out.dtype)

@@ -14,6 +14,7 @@ from __future__ import annotations
 import importlib
 import shlex
 import warnings
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Self
 
@@ -160,8 +161,15 @@ def file_error(path: str, error: OSError, action: str = "read") -> FileError:
     return restated
 
 
+kept_warnings: ContextVar[list[str] | None] = ContextVar("kept_warnings", default=None)
+"""Where a task on an executor keeps its warnings for the caller, who may be on another machine."""
+
+
 def warn(message: str) -> None:
-    warnings.warn(MmfeatWarning(Message(message)), stacklevel=2)
+    if (kept := kept_warnings.get()) is not None:
+        kept.append(marked(message))
+    else:
+        warnings.warn(MmfeatWarning(Message(message)), stacklevel=2)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -73,7 +73,10 @@ class Stats:
         cmvn = cmvn.astype(np.float64)
         count = float(cmvn[0, -1])
         if not count >= 1:
-            raise UsageError(f"the CMVN statistics count {count} frames, and at least one is needed")
+            raise UsageError(
+                f"the CMVN statistics count {count} frames, and at least one is needed; "
+                "a mean and a variance are given as Stats(count, mean, var)"
+            )
         mean = cmvn[0, :-1] / count
         var = cmvn[1, :-1] / count - mean * mean if len(cmvn) == 2 else np.full_like(mean, np.nan)
         # What a constant column leaves here is rounding: of the sums, or of Kaldi's float32 squares.
@@ -92,6 +95,9 @@ class Stats:
     @classmethod
     def from_tts(cls, arrays: Mapping[str, Any], column: str) -> Stats:
         """From `mean_<column>` and `stddev_<column>` of an npz, which stores no count."""
+        for name in f"mean_{column}", f"stddev_{column}":
+            if name not in arrays:
+                raise UsageError(f"the statistics have no {name}, only {', '.join(arrays)}")
         std = np.array(arrays[f"stddev_{column}"], np.float64)
         return cls(1, arrays[f"mean_{column}"], np.where(std < 2 * _FLOOR, 0, std * std))
 

@@ -18,7 +18,7 @@ def output(
 ) -> np.ndarray:
     """The array to read `stored` values into: a new one, or the caller's `out` once it is seen to fit."""
     if out is None:
-        return np.empty(shape, stored if dtype is None and stored.isnative else _result_dtype(stored, dtype))
+        return np.empty(shape, stored if dtype is None and stored.isnative else result_dtype(stored, dtype))
     if not isinstance(out, np.ndarray):
         raise UsageError(
             f"out= must be a NumPy array, not {type(out).__name__}; for a tensor pass tensor.numpy()"
@@ -27,12 +27,12 @@ def output(
         raise UsageError(f"out= has the shape {out.shape}, and {shape} is needed")
     if not (out.flags.writeable and out.flags.c_contiguous and out.flags.aligned):
         raise UsageError("out= must be writable, aligned and in C order")
-    if _result_dtype(stored, out.dtype if dtype is None else dtype) != out.dtype:
+    if result_dtype(stored, out.dtype if dtype is None else dtype) != out.dtype:
         raise UsageError(f"out= is {out.dtype}, but dtype={np.dtype(dtype)} was asked for")
     return out
 
 
-def _result_dtype(stored: np.dtype, asked: DTypeLike | None) -> np.dtype:
+def result_dtype(stored: np.dtype, asked: DTypeLike | None) -> np.dtype:
     """The dtype to read into. Reals may be rounded to fewer bits, but nothing may wrap or be cut off."""
     if asked is None:
         return stored.newbyteorder("=")

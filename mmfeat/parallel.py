@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from .errors import UsageError
+from .errors import UsageError, kept_warnings, warn
 from .progress import Progress
 from .storage.overlap import MAX_THREADS, overlapped
 
@@ -23,8 +23,14 @@ _MAX_SUBMITTED = 1024
 _threads: int | None = None
 
 
-def _run_all(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
-    return [function(task) for task in tasks]
+def _run_all(function: Callable[[Task], Result], tasks: Sequence[Task]) -> tuple[list[Result], list[str]]:
+    """The results, and the warnings."""
+    kept: list[str] = []
+    token = kept_warnings.set(kept)
+    try:
+        return [function(task) for task in tasks], kept
+    finally:
+        kept_warnings.reset(token)
 
 
 def run(
@@ -53,7 +59,9 @@ def run(
         futures.reverse()
         try:
             while futures:
-                results = futures.pop().result()
+                results, messages = futures.pop().result()
+                for message in messages:
+                    warn(message)
                 yield from results
                 progress.advance(len(results))
         finally:

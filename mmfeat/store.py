@@ -233,12 +233,12 @@ class Store(Mapping[str, Value]):
 
     def prefix(self, prefix: str) -> Store:
         """The store of the keys that start with `prefix`, in Kaldi's bytewise order."""
-        start = encode_key(prefix)
+        start = _bound(prefix)
         return self._between(start, start, len(start))
 
     def irange(self, lo: str | None = None, hi: str | None = None) -> Store:
         """The store of the keys from `lo` to `hi`, both included, in Kaldi's bytewise order."""
-        low, high = (None if bound is None else encode_key(bound) for bound in (lo, hi))
+        low, high = (None if bound is None else _bound(bound) for bound in (lo, hi))
         return self._between(low, high, None)
 
     def map(self, *transforms: Transform | Callable[[str, Value], Value]) -> Store:
@@ -329,6 +329,9 @@ class Store(Mapping[str, Value]):
 
     def with_rows(self, rows: Rows) -> Store:
         return Store(self.locator, Selection(rows), self.transforms)
+
+    def without_selection(self) -> Store:
+        return Store(self.locator, None, self.transforms)
 
     def chunks(self) -> Iterator[Store]:
         return map(self.with_rows, self.selection.chunks())
@@ -443,6 +446,12 @@ def _listed(keys: Iterable[str]) -> Sequence[str]:
     if isinstance(keys, str | bytes):
         raise UsageError(f"expected a list of keys, not the single key {keys!r}")
     return keys if isinstance(keys, list | tuple) else list(keys)
+
+
+def _bound(text: str) -> bytes:
+    if not isinstance(text, str):
+        raise UsageError(f"keys are strings, and {text!r} is not one")
+    return encode_key(text)
 
 
 def as_mask(given: object, size: int) -> np.ndarray | None:

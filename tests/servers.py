@@ -21,6 +21,7 @@ class Request(NamedTuple):
     method: str
     path: str
     nbytes: int
+    headers: http.client.HTTPMessage
 
 
 @contextlib.contextmanager
@@ -99,7 +100,9 @@ class _Relaying(http.server.BaseHTTPRequestHandler):
             return
         if isinstance(fault, threading.Barrier | threading.Event):
             fault.wait(30)
-        if isinstance(fault, int) or (relay.is_read_only and self.command == "PUT"):
+        if isinstance(fault, str) and fault.startswith("http:"):
+            status, headers, data = 302, [("Location", fault)], b""
+        elif isinstance(fault, int) or (relay.is_read_only and self.command == "PUT"):
             status, headers, data = fault or 403, [], b""
         else:
             dropped = ("expect", "range" if fault == "no range" else "")
@@ -108,7 +111,7 @@ class _Relaying(http.server.BaseHTTPRequestHandler):
                 connection.request(self.command, self.path, body, asked)
                 response = connection.getresponse()
                 status, headers, data = response.status, response.getheaders(), response.read()
-        relay.requests.append(Request(self.command, self.path, len(data)))
+        relay.requests.append(Request(self.command, self.path, len(data), self.headers))
         self.send_response_only(status)
         for name, value in headers:
             if name.lower() not in (
@@ -128,7 +131,7 @@ class _Relaying(http.server.BaseHTTPRequestHandler):
 
 
 class Relay(http.server.ThreadingHTTPServer):
-    """Each request takes the next of `faults`: a status, "cut", "stall", "no range", or something to wait for."""
+    """Each request takes the next of `faults`: a status, a URL, "cut", "stall", "no range", or an event."""
 
     request_queue_size = 256
 

@@ -8,6 +8,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import builders as b
@@ -252,7 +253,14 @@ def test_verify():
         ("index a.ark --scp cut.ark", 1, "would destroy"),
         ("ls a.ark --format hdf5", 1, "choose from"),
         ("stats a.ark --pin 9", 1, "cannot pin"),
-        ("stats a.ark -o ark:cut.ark", 1, "--overwrite"),
+        ("stats a.ark -o cut.ark", 1, "--overwrite"),
+        ("stats a.ark -o ark:new.ark", 1, "give --by"),
+        ("stats a.ark -o - --json", 1, "cannot both"),
+        ("convert a.ark new.ark --keys=", 2, "'keys' is empty"),
+        ("convert a.ark new.ark --normalize=", 2, "'normalize' is empty"),
+        ("convert a.ark s3://bucket/new.ark", 1, "does not write to URLs"),
+        ("cat - --keys /dev/stdin", 1, "cannot both"),
+        ("ls a.ark --storage_options secret", 2, "arguments: --storage_options; see"),
         ("stats a.ark -o s.npy", 1, "Kaldi's form"),
         ("ls ark:-", 1, "save it to a file"),
         ("stats a.ark --jobs 0", 2, "--jobs"),
@@ -299,6 +307,33 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly():
             if status == 130:
                 process.stdout.read()
             assert process.stderr.read() == b"" and process.wait() == status
+
+
+def test_kill_ends_the_workers_and_leaves_no_parts():
+    Path("slow.scp").write_text("".join(f"{key} touch {key}.began; sleep 20 2>&- |\n" for key in "ab"))
+    line = "convert slow.scp out/o.ark --split 2 --jobs 2 --allow-pipes"
+    os.mkdir("out")
+    with subprocess.Popen([*COMMAND, *line.split()], stdout=subprocess.PIPE) as process:
+        while not (Path("a.began").exists() and Path("b.began").exists()):
+            assert process.poll() is None
+            time.sleep(0.05)
+        assert os.listdir("out")
+        process.terminate()
+        # The workers hold the other end of this pipe too.
+        assert process.communicate(timeout=15)[0] == b"" and process.returncode == 143
+    assert not os.listdir("out")
+
+
+def test_an_exported_scp_keeps_a_path_that_goes_up_from_a_link():
+    os.makedirs("disk/exp")
+    os.symlink("disk/exp", "exp")
+    write_ark("disk/a.ark", {"b": reals(1, 1)})
+    assert output("index exp/../a.ark --scp -") == "b exp/../a.ark:2\n"
+
+
+def test_global_statistics_as_text():
+    run("stats a.ark -o cmvn --text")
+    assert Path("cmvn").read_text().split()[0] == "[" and mmfeat.load_stats("cmvn").count == 302
 
 
 def test_terminals():

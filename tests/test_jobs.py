@@ -252,6 +252,7 @@ class Killing:
         return self.executor.submit(task)
 
 
+@pytest.mark.filterwarnings("ignore:.*an earlier run left it")  # That of a worker that was killed.
 def test_dask_equals_the_local_run_even_if_workers_are_killed(corpus):
     distributed = pytest.importorskip("distributed")
     import dask

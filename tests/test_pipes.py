@@ -153,3 +153,12 @@ def test_many_small_records_of_one_shape_stream_as_one_would(shape, source):
     for key, value in streamed.items():
         assert type(value) is np.ndarray and value.flags.writeable and value.flags.owndata
         assert b.same(value, values[key])
+
+
+def test_garbage_after_piped_gzip_is_damage():
+    write_ark("a.ark", {"a": reals(30, 2)})
+    data = gzip.compress(Path("a.ark").read_bytes()) + b"garbage"
+    with pytest.raises(mmfeat.FormatError, match="gzip stream is damaged after byte"):
+        list(mmfeat.stream(io.BytesIO(data)))
+    with pytest.warns(mmfeat.MmfeatWarning, match="only the 1 records"):
+        assert list(dict(mmfeat.stream(io.BytesIO(data), salvage=True))) == ["a"]

@@ -1,5 +1,6 @@
 """Reading from a real MinIO and a real web server, both behind a relay that counts requests and causes faults."""
 
+import contextlib
 import errno
 import gzip
 import itertools
@@ -468,6 +469,37 @@ def test_a_fault_that_passes_is_retried_and_one_that_stays_is_an_error(site, fau
         site.open("data/*.ark")
 
 
+@pytest.mark.parametrize("status", [202, 204, 302])
+def test_an_answer_that_is_not_the_file_is_no_empty_archive(web, status):
+    put_corpus(web)
+    web.relay.faults = itertools.repeat(status)
+    with pytest.raises(mmfeat.FileError, match=f"HTTP {status}"):
+        web.open("data/0.ark")
+
+
+@pytest.mark.parametrize("of_session", [False, True])
+def test_headers_do_not_follow_a_redirect_to_another_host(web, of_session):
+    put_corpus(web)
+    settings = {"headers": {"X-Api-Key": servers.SECRET}}
+    with servers.Relay(web.relay.upstream) as first:
+        first.faults = itertools.repeat(f"{web.url}/data/0.ark")
+        options = {"client_kwargs": settings} if of_session else settings
+        assert len(mmfeat.open(f"{first.url}/a.ark", storage_options=options)) == 4
+    assert all("X-Api-Key" in request.headers for request in first.requests)
+    assert not any("X-Api-Key" in request.headers for request in web.relay.requests)
+
+
+def test_the_commands_read_keys_and_a_frame_shift_from_urls(web, capfdbinary):
+    put_corpus(web)
+    Path("site/data/frame_shift").write_text("0.03\n")
+    Path("site/keys").write_text("u01\n")
+    assert not main(["convert", f"{web.url}/data/feats.scp", "one.ark", "--keys", f"{web.url}/keys"])
+    assert list(mmfeat.open("one.ark")) == ["u01"]
+    assert not main(["info", f"{web.url}/data/feats.scp", "--json"])
+    hours = sum(map(len, ARRAYS.values())) * 0.03 / 3600
+    assert json.loads(capfdbinary.readouterr().out)["hours"] == pytest.approx(hours)
+
+
 def test_a_server_that_stalls(site, monkeypatch):
     monkeypatch.setattr("mmfeat.storage.clients.SILENCE_SECONDS", 0.1)
     # Clients are kept by address, and a later test that gets the same port must not get this impatient one.
@@ -625,6 +657,16 @@ def test_the_jobs_on_a_dask_cluster(s3):
         with s3.counting() as requests:
             stats = mmfeat.stats(store, executor=executor)
         mmfeat.convert(store, "out.ark", scp="out.scp", split=3, executor=executor)
+        with contextlib.chdir("site"):  # The workers stay where they are.
+            Path("cut.ark").write_bytes(Path("0.ark").read_bytes()[:-1])
+            line = (
+                f"index ark:1.ark cut.a*k --salvage --index-dir here --scheduler {cluster.scheduler_address}"
+            )
+            assert (
+                "only the 299 records"
+                in b.python(f"from mmfeat.cli import main; main({line.split()})").stderr
+            )
+            assert len(os.listdir("here")) == 2
     assert np.allclose(stats.mean, np.concatenate(list(arrays.values())).mean(0, np.float64))
     assert holds(mmfeat.open("out.scp"), arrays)
     # Each of the four shards checks the scp. None lists the bucket or fetches a sidecar.

@@ -405,3 +405,26 @@ def test_a_sampler_of_batches_must_be_given_as_one(store):
     loader = DataLoader(Dataset(store), sampler=BucketSampler(store.lengths, 999), batch_size=None)
     with pytest.raises(mmfeat.UsageError, match="batch_sampler="):
         next(iter(loader))
+
+
+@pytest.mark.parametrize("empty", ["a", "b"])
+def test_an_empty_list_does_not_make_labels_real(empty):
+    labels = {"a": [4], "b": [5], "c": [3, 2]} | {empty: []}
+    dataset = Dataset(mmfeat.join(y=labels, x=dict.fromkeys(labels, 1.0)))
+    for positions in [0, 1, 2], ["ab".index(empty)]:
+        assert collate(dataset.__getitems__(positions))["y"].dtype == torch.int64
+
+
+def test_the_loader_changes_no_value_in_silence(store):
+    with pytest.raises(mmfeat.UsageError, match="without loss"):
+        Dataset(mmfeat.join(n=dict.fromkeys(store, 1), weight=dict.fromkeys(store, 1.7)), dtype="i4")[0]
+    narrowed = Dataset(
+        mmfeat.join(feats=store, ali="ali.ark"), transform=lambda item: item | {"ali": item["ali"].byte()}
+    )
+    with pytest.raises(mmfeat.UsageError, match="cannot hold its pad of -100"):
+        narrowed.__getitems__([0, 1])
+
+
+def test_each_part_of_a_concatenation_keeps_its_pad(store):
+    both = ConcatDataset([Dataset(store, pad=-1), Dataset(store, pad=-7)])
+    assert collate([both[0], both[len(store)], both[1]])["data"][:2, -1, 0].tolist() == [-1, -7]

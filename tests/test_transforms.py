@@ -303,3 +303,55 @@ def test_a_stop_iteration_from_a_function_does_not_end_a_pass_in_silence(use):
     write_ark("many.ark", {f"u{i}": reals(2, 30) for i in range(1000)})
     with pytest.raises(mmfeat.UsageError, match="StopIteration for 'u1'"):
         use(mmfeat.open("many.ark").map(lambda key, array: next(iter([array] * (key != "u1")))))
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+@pytest.mark.parametrize("options", [{}, {"center": True, "variance": True}])
+def test_a_bad_value_spoils_only_the_windows_that_hold_it(bad, options):
+    spoilt = FEATS["u99"].copy()
+    spoilt[13, 0] = bad
+    write_ark("a.ark", {"good": FEATS["u99"], "spoilt": spoilt})
+    store = mmfeat.open("a.ark").map(SlidingCMN(10, 5, **options))
+    whole = store["spoilt"]
+    assert_allclose(whole[24:], store["good"][24:], atol=1e-5)
+    assert_allclose(whole[:, 1:], store["good"][:, 1:], atol=1e-5)
+    assert not np.isfinite(whole[13:18, 0]).any()
+    for start in range(0, 40, 3):
+        assert_allclose(store["spoilt", start : start + 9], whole[start : start + 9], atol=1e-5)
+
+
+def test_an_empty_list_from_a_function_is_of_labels(kaldi):
+    Path("text").write_text("a\nb hi\n")
+    letters = mmfeat.open("text").map(lambda key, line: [ord(letter) for letter in line])
+    assert letters.batch(["a", "b"])[0].dtype == letters["a"].dtype == np.int64
+    mmfeat.convert(letters, "letters.ark")
+    kaldi("copy-int-vector", "ark:letters.ark", "ark,t:letters.txt")
+    assert Path("letters.txt").read_text().split() == ["a", "b", "104", "105"]
+
+
+@pytest.mark.parametrize(
+    ("name", "symbols", "ids"),
+    [("labels.txt", {"x": -1, "y": 0}, [-1, 0]), ("train_spk2utt", {"x": 1001, "y": 1002}, [0, 1])],
+)
+def test_which_files_are_symbol_tables(name, symbols, ids):
+    write_table(name, symbols)
+    write_table("utt2spk", {"a": "x", "b": "y"})
+    assert list(mmfeat.open("utt2spk").map(Ids(name)).values()) == ids
+
+
+def test_ids_have_one_shape_in_every_shard():
+    write_table("phones", {"a": "x", "b": "y", "c": "x y", "d": "y"})
+    assert mmfeat.open("phones").shard(0, 2).map(Ids(["x", "y"]))["a"].shape == (1,)
+
+
+def test_a_speaker_whose_records_are_empty_needs_no_statistics(feats):
+    voiced = feats.subset(["u3", "u9"]).map(Select({"u3": np.zeros(3), "u9": np.ones(9)}))
+    normalized = voiced.normalized(mmfeat.stats(voiced, by={"u3": "a", "u9": "b"}), variance=True)
+    normalized.check()
+    assert normalized["u3"].shape == (0, 7)
+
+
+def test_statistics_that_lack_the_column():
+    np.savez("stats.npz", mean_inputs=np.zeros(3), stddev_inputs=np.ones(3))
+    with pytest.raises(mmfeat.FormatError, match=r"stats\.npz: the statistics have no mean_labels"):
+        mmfeat.load_stats("stats.npz", column="labels")

@@ -23,11 +23,21 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     _say("warning", message)
 
 
+def _terminate(number: int, _frame: object) -> None:
+    """End as on Ctrl-C, which leaves no unfinished output. The workers go first, or they would write more."""
+    if processes := sys.modules.get("multiprocessing"):
+        for worker in processes.active_children():
+            worker.kill()
+            worker.join()
+    sys.exit(128 + number)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     # Looking for cycles among numba's many objects, as it loads and again on exit, takes a sixth of a second.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     args = parse_arguments(sys.argv[1:] if argv is None else argv)
+    earlier_handler = signal.signal(signal.SIGTERM, _terminate)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -41,4 +51,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, OSError, MemoryError) as error:
         _say("error", error)
         return 1
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
     return status

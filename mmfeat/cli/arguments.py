@@ -33,6 +33,7 @@ def _matching(pattern: str, example: str, convert: Callable[..., Any]) -> Callab
     return parse
 
 
+_MAY_BE_EMPTY = ("prefix", "index_dir")
 _COLUMN = r"(?:(inputs|labels)=)?"
 _raw = _matching(
     _COLUMN + r"([<>\w]+)[,:](\d+)", "float32,187 or labels=float32,187", lambda c, d, w: (c, (d, int(w)))
@@ -212,6 +213,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--by", metavar="UTT2SPK", help="for each speaker")
     add("-o", "--output", metavar="OUT", help="write Kaldi's CMVN form, or for .npz the TTS form")
     add("--scp", metavar="OUT", help="with --by, also write an scp")
+    add("--text", action="store_true", help="write Kaldi's form as text")
     add(
         "--pin",
         type=_pin,
@@ -226,5 +228,14 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add = command(corpus.verify, "feats.scp", "'exp/*.ark' --jobs 8 --json", files="+", workers=True)
     add("--json", action="store_true", help="print a JSON object a problem")
     if argv and argv[0] in commands.choices:  # So that keys may follow options.
-        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
-    return parser.parse_args(argv)
+        parser = commands.choices[argv[0]]
+        args, unknown = parser.parse_known_intermixed_args(argv[1:])
+    else:
+        args, unknown = parser.parse_known_args(argv)
+    if unknown:  # What follows a mistyped option may be a secret.
+        names = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+        parser.error(f"unrecognized arguments: {' '.join(names or unknown)}")
+    # An unset shell variable must not turn an option off.
+    if empty := [name for name, value in vars(args).items() if value == "" and name not in _MAY_BE_EMPTY]:
+        parser.error(f"the value for {empty[0]!r} is empty")
+    return args

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
+import os
+import signal
 import sys
+import threading
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,10 +17,12 @@ from .. import opening
 from ..arriving import Arriving, one_pass
 from ..errors import Error, UsageError, printable, require
 from ..formats.listing import encode_key
+from ..options import make_options
 from ..specifiers import STANDARD_STREAM, read_specifier
 from ..store import Store
-from ..streaming import is_stream
+from ..streaming import is_stream, opened
 
+_STANDARD_INPUT = {STANDARD_STREAM, "/dev/stdin", "/dev/fd/0"}
 _OPTIONS = (
     "format",
     "column",
@@ -55,7 +61,7 @@ def open_for_one_pass(
 ) -> contextlib.AbstractContextManager[Store | Arriving]:
     if not is_piped(args):
         return contextlib.nullcontext(open_store(args, column))
-    if getattr(args, "keys", None) == read_specifier(args.files[0]).location == STANDARD_STREAM:
+    if {getattr(args, "keys", None), read_specifier(args.files[0]).location} <= _STANDARD_INPUT:
         raise UsageError("the records and --keys cannot both come from standard input")
     return one_pass(args.files[0], **open_options(args, column))
 
@@ -71,17 +77,30 @@ def open_table(args: Namespace, path: str, **options: Any) -> Store:
     )
 
 
-def listed_keys(path: str) -> list[str]:
-    with open(
-        sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig", errors="surrogateescape"
-    ) as file:
-        return [line.split(None, 1)[0] for line in file if line.strip()]
+def listed_keys(args: Namespace) -> list[str]:
+    with opened(args.keys, make_options(storage_options=args.storage_options)) as file:
+        lines = io.StringIO(file.read().decode("utf-8-sig", "surrogateescape"), newline=None)
+    return [line.split(None, 1)[0] for line in lines if line.strip()]
 
 
 def require_keys(store: Store, keys: Iterable[str]) -> None:
     """A person typed these, so a missing one is worth sorting the keys to suggest its neighbours."""
     if missing := [key for key in keys if key not in store]:
         raise store.missing(missing, always_suggest=True)
+
+
+def _start_worker() -> None:
+    """A worker dies at once, and quietly: on Ctrl-C, when it is told to, and when its parent is gone."""
+    import multiprocessing
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_DFL)
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 @contextlib.contextmanager
@@ -102,13 +121,9 @@ def workers(args: Namespace) -> Iterator[Any]:
             except distributed.KilledWorker as error:
                 raise Error(f"Dask's workers keep dying: {error}") from None
     elif args.jobs > 1:
-        import signal
         from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
-        # On Ctrl-C the workers die at once, and quietly.
-        with ProcessPoolExecutor(
-            args.jobs, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_DFL)
-        ) as pool:
+        with ProcessPoolExecutor(args.jobs, initializer=_start_worker) as pool:
             try:
                 yield pool
             except BrokenExecutor:

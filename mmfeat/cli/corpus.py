@@ -20,6 +20,9 @@ from ..atomic import writing_errors
 from ..errors import Message, UsageError, printable
 from ..formats.kaldi import records
 from ..formats.lists import COLUMNS, NoSuchColumn
+from ..jobs.indexing import index_with
+from ..options import Options, make_options
+from ..specifiers import STANDARD_STREAM, write_specifier
 from ..store import Store
 from ..transforms import statistics
 from ..urls import without_credentials
@@ -40,24 +43,21 @@ from .common import (
 _TTS_LAYOUT = {"inputs": ("label", ".lab"), "labels": ("cmp", ".cmp")}
 
 
-def _index_one(options: dict[str, Any], file: str) -> int:
-    return len(mmfeat.index(file, **options))
+def _index_one(options: Options, file: str) -> int:
+    return len(index_with(file, options))
 
 
 def index(args: Namespace) -> None:
     """Scan each file once and save its sidecar."""
-    options = open_options(args)
+    options = make_options(**open_options(args))  # Here, since workers may have another working directory.
     with workers(args) as executor:
         if len(args.files) == 1:
-            counts = [len(mmfeat.index(args.files[0], executor=executor, **options))]
+            counts = [len(index_with(args.files[0], options, executor))]
         else:
-            files = args.files
-            if executor is not None:  # Its workers may have another working directory.
-                files = [os.path.abspath(file) if os.path.exists(file) else file for file in files]
             index_one = functools.partial(_index_one, options)
-            counts = list(parallel.run(index_one, files, executor, "indexing", overlap=True))
+            counts = list(parallel.run(index_one, args.files, executor, "indexing", overlap=True))
     if args.scp:
-        mmfeat.index(args.files, scp=args.scp, **options)
+        index_with(args.files, options, scp=args.scp)
     if sys.stderr.isatty():
         for file, count in zip(args.files, counts, strict=True):
             print(printable(f"{without_credentials(file)}: {count:,} records"), file=sys.stderr)
@@ -120,7 +120,7 @@ def _convert_columns(args: Namespace, stores: dict[str | None, Store | Arriving]
         raise UsageError(
             f"{args.destination}: a list's columns go to a folder; end it with '/', or give --column"
         )
-    keys = listed_keys(args.keys) if args.keys else None
+    keys = listed_keys(args) if args.keys else None
     with workers(args) as executor:
         for column, store in stores.items():
             # Keys are chosen first, so that the other records need no statistics.
@@ -167,9 +167,11 @@ def _save_stats(args: Namespace, to: Destination, results: dict[str | None, Any]
 
 
 def _stats_destination(args: Namespace, columns: int) -> Destination | None:
-    to = destination(args.output, args.scp) if args.output else None
+    to = destination(args.output, args.scp, args.text) if args.output else None
     if (to.scp if to else args.scp) and not (to and args.by):
         raise UsageError("an scp goes with --by and -o")
+    if args.text and not to:
+        raise UsageError("--text goes with -o")
     fits = (
         to
         and not to.is_folder
@@ -177,6 +179,12 @@ def _stats_destination(args: Namespace, columns: int) -> Destination | None:
     )
     if to and not fits:
         raise UsageError(f"{to.path}: write an .npz (without --by), or Kaldi's form (of one --column)")
+    if to and not args.by and write_specifier(args.output).table:
+        raise UsageError(
+            f"{args.output}: an archive has keys, and global statistics have none; give --by, or a plain path"
+        )
+    if to and args.json and STANDARD_STREAM in (to.path, to.scp):
+        raise UsageError("--json and the statistics cannot both go to standard output")
     if to and not args.overwrite:
         refuse_existing([to.path, to.scp])
     return to

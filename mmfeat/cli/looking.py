@@ -6,7 +6,6 @@ import collections
 import contextlib
 import io
 import math
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Hashable, Iterator
@@ -29,6 +28,7 @@ from ..record import Readable
 from ..selection import CHUNK
 from ..shapes import Shapes
 from ..store import Store
+from ..urls import child_of, folder_of, without_query
 from .common import as_json, listed_keys, open_for_one_pass, open_store, require_keys, write_lines
 
 _USUAL_FRAME_SHIFT, _HTK_TIME_UNIT = 0.01, 1e-7
@@ -66,11 +66,13 @@ def _shapes(store: Store) -> Shapes:
 def _folder_frame_shift(store: Store) -> float | None:
     """What the file `frame_shift` says, which a Kaldi data folder has beside its feats.scp."""
     index = store.index
-    path = os.path.join(os.path.dirname(index.inputs.path(0)), "frame_shift")
-    if index.table.header.formats != ("scp",) or not os.path.isfile(path):
+    path = child_of(folder_of(index.inputs.path(0)), "frame_shift")
+    storage = index.options.storage(path)
+    # A signed URL gives no access to its neighbours.
+    is_signed = without_query(index.inputs.path(0)) != index.inputs.path(0)
+    if index.table.header.formats != ("scp",) or is_signed or not storage.is_file(path):
         return None
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        text = file.read(100)
+    text = storage.open(path, None, "pread").peek(0, 100).decode("utf-8-sig", "replace")
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
@@ -252,7 +254,7 @@ def cat(args: Namespace) -> None:
         raise UsageError("--text and --compress cannot go together")
     with open_for_one_pass(args) as store:
         if args.chosen or args.keys:
-            keys = args.chosen + (listed_keys(args.keys) if args.keys else [])
+            keys = args.chosen + (listed_keys(args) if args.keys else [])
             if isinstance(store, Store):
                 require_keys(store, keys)
             store = store.subset(keys)

@@ -14,7 +14,7 @@ from ..formats.lists import location_of
 from ..formats.names import CONTAINERS
 from ..indexing.files import Role
 from ..opening import open_with
-from ..options import Path, make_options
+from ..options import Options, Path, make_options
 from ..shapes import shapes_of_all
 from ..store import Store
 from ..urls import is_url, without_credentials
@@ -35,11 +35,17 @@ def index(source: Any, *, scp: Path | None = None, executor: Executor | None = N
     executor
         Where to scan the files, if there are several.
     """
-    store = open_with(source, make_options(**options), executor)
+    return index_with(source, make_options(**options), executor, scp)
+
+
+def index_with(
+    source: Any, options: Options, executor: Executor | None = None, scp: Path | None = None
+) -> Store:
+    store = open_with(source, options, executor)
     if store.transforms:  # Segments are cut anew each time, so it is their recordings that have an index.
         if scp is not None:
             raise UsageError(f"{option('scp')} cannot go with {option('segments')}: segments have no offsets")
-        index(source, executor=executor, **options | {"segments": None})
+        index_with(source, options._replace(segments=None), executor)
     elif len(store) == len(store.index.table):  # Unless scp,p: has left lines out, which have no shapes.
         shapes_of_all(store.locator, executor)
     store.index.publish()
@@ -65,7 +71,7 @@ def _scp_lines(store: Store) -> Iterator[bytes]:
             return location_of(without_credentials(path))
         # As Kaldi does, repeat the path as it was typed.
         relative = not any(os.path.isabs(text.rpartition(":")[2]) for text in store.locator.texts)
-        return location_of(os.path.relpath(path, index.options.cwd) if relative else path)
+        return location_of(path.removeprefix(os.path.join(index.options.cwd, "")) if relative else path)
 
     for rows in store.selection.chunks():
         entries = table.entries(rows)

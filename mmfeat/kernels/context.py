@@ -35,7 +35,7 @@ def rows_needed(
     return first, last
 
 
-@compiled(*(f"void({real}[:, ::1], int64, int64, {_WINDOW}, boolean, {real}[:, ::1])" for real in _FLOATS))
+@compiled(*(f"boolean({real}[:, ::1], int64, int64, {_WINDOW}, boolean, {real}[:, ::1])" for real in _FLOATS))
 def sliding_cmn(
     values: np.ndarray,
     first: int,
@@ -46,8 +46,11 @@ def sliding_cmn(
     center: bool,
     variance: bool,
     out: np.ndarray,
-) -> None:
-    """Fill `out` with the normalised rows from `start` on. `values` has the `rows_needed`, from `first` on."""
+) -> bool:
+    """Fill `out` with the normalised rows from `start` on. `values` has the `rows_needed`, from `first` on.
+
+    False if it met NaN or infinity, from which its running sums never recover.
+    """
     cols = values.shape[1]
     sums, squares = np.zeros(cols), np.zeros(cols)
     low = high = 0
@@ -78,6 +81,7 @@ def sliding_cmn(
                 mean = share * sums[col]
                 spread = max(share * squares[col] - mean * mean, _VARIANCE_FLOOR)
                 out[at, col] = (values[row, col] - mean) / np.sqrt(spread)
+    return bool(np.isfinite(sums.sum() + squares.sum()))
 
 
 @compiled(

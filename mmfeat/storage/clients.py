@@ -118,7 +118,7 @@ def _may_pass(error: Exception) -> bool:
 class Client:
     """Any of fsspec's file systems. It asks for an object's status after each read of it."""
 
-    def __init__(self, kind: type, settings: dict[str, Any], options: StorageOptions) -> None:
+    def __init__(self, url: str, kind: type, settings: dict[str, Any], options: StorageOptions) -> None:
         self._options = options
         self._fs = kind(**settings | {"skip_instance_cache": True, "use_listings_cache": False})
 
@@ -198,6 +198,8 @@ class Client:
             return missing
         if is_refused := isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in name:
             cause = f"access is refused: {cause}; check the credentials, or {option('storage_options')}"
+        elif name == "TooManyRedirects":
+            cause = "the server redirects it without end"
         elif "Timeout" in name:
             cause = "the server does not answer"
         if attempts > 1:
@@ -210,12 +212,23 @@ class Client:
 class _WebClient(Client):
     """HTTP and HTTPS. A folder is a page of links."""
 
-    def __init__(self, kind: type, settings: dict[str, Any], options: StorageOptions) -> None:
+    def __init__(self, url: str, kind: type, settings: dict[str, Any], options: StorageOptions) -> None:
         timeout = require("aiohttp", "remote").ClientTimeout(
             sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS
         )
-        settings["client_kwargs"] = {"timeout": timeout, **settings.get("client_kwargs", {})}
-        super().__init__(kind, settings, options)
+        given = settings.get("client_kwargs", {})
+        self._home = require("yarl", "remote").URL(url).origin()
+        self._callers_headers = [*settings.get("headers", {}), *given.get("headers", {})]
+        middlewares = [*given.get("middlewares", ()), self._keep_headers_at_home]
+        settings["client_kwargs"] = {"timeout": timeout, **given, "middlewares": middlewares}
+        super().__init__(url, kind, settings, options)
+
+    async def _keep_headers_at_home(self, request: Any, send: Callable[[Any], Awaitable[Result]]) -> Result:
+        """After a redirect to another host, aiohttp drops only Authorization. Any header may hold a key."""
+        if request.url.origin() != self._home:
+            for name in self._callers_headers:
+                request.headers.popall(name, None)
+        return await send(request)
 
     def _get(self, url: str, start: int, stop: int) -> Reply:
         import yarl
@@ -231,6 +244,10 @@ class _WebClient(Client):
                 if response.status == 416:  # The object ends before the range starts.
                     return Reply(b"", _status_of_response(0, response.headers))
                 response.raise_for_status()
+                if response.status not in (200, 206):
+                    raise FileError(
+                        f"{url}: the server answers with HTTP {response.status}, and not with the file"
+                    )
                 return await _reply(url, start, stop, response.headers, response.content.read)
 
         return self._wait(request, stop - start)
@@ -265,7 +282,7 @@ class _WebClient(Client):
 class _S3Client(Client):
     """S3, and the stores that speak its protocol."""
 
-    def __init__(self, kind: type, settings: dict[str, Any], options: StorageOptions) -> None:
+    def __init__(self, url: str, kind: type, settings: dict[str, Any], options: StorageOptions) -> None:
         # botocore and s3fs would each repeat a request five times, which makes minutes of a server that stalls.
         settings["config_kwargs"] = {
             "max_pool_connections": MAX_THREADS,
@@ -273,7 +290,7 @@ class _S3Client(Client):
             "retries": {"total_max_attempts": 1},
             **settings.get("config_kwargs", {}),
         }
-        super().__init__(kind, settings, options)
+        super().__init__(url, kind, settings, options)
         self._fs.retries = 1
 
     def _get(self, url: str, start: int, stop: int) -> Reply:
@@ -351,7 +368,7 @@ def _connect(url: str, options: StorageOptions) -> Client:
     client = _WebClient if is_web(url) else _S3Client if kind.__module__.startswith("s3fs.") else Client
     try:
         settings = options.for_scheme(scheme, fsspec.available_protocols())
-        return client(kind, kind._get_kwargs_from_urls(url) | settings, options)
+        return client(url, kind, kind._get_kwargs_from_urls(url) | settings, options)
     except Exception as error:  # Some connect at once, and all judge their options in their own way.
         cause = options.scrubbed(str(error))
     raise FileError(f"{url}: cannot connect: {cause}; check {option('storage_options')}")

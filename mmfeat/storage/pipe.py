@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gzip
 import io
 import signal
 import zlib
@@ -88,7 +89,7 @@ class PipeSource(Source):
     def _receive(self, read: Any, wanted: Any, at: int) -> Any:
         try:
             return read(wanted)
-        except (EOFError, zlib.error) as error:
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise FormatError(f"{self.path}: the gzip stream is damaged after byte {at}: {error}") from None
         except Error:
             raise

@@ -65,8 +65,8 @@ def _length(length: Any, values: torch.Tensor) -> Any:
     return torch.tensor(len(values) if length == padding.rows else min(int(length), len(values)))
 
 
-def _stack(name: str, values: Sequence[Any], pad: float | None = None, rows: int = 0) -> Any:
-    """Arrays are padded to the longest, or to `rows` if that is more."""
+def _stack(name: str, values: Sequence[Any], pads: Sequence[float] | None = None, rows: int = 0) -> Any:
+    """Arrays are padded to the longest, or to `rows` if that is more. Each has a pad of its own."""
     if isinstance(values[0], Mapping):
         return stack_items(values, {}, {})
     if isinstance(values[0], tuple):
@@ -79,14 +79,19 @@ def _stack(name: str, values: Sequence[Any], pad: float | None = None, rows: int
     longest = max(tensors, key=torch.numel)
     if not longest.ndim:
         return torch.stack(tensors)
-    pad = getattr(values[0], _PAD, 0) if pad is None else pad
+    pads = pads or [getattr(each, _PAD, getattr(values[0], _PAD, 0)) for each in values]
     dtype = functools.reduce(
         torch.promote_types, (each.dtype for each in tensors if each.numel()), longest.dtype
     )
-    out = longest.new_full(
-        (len(tensors), max(rows, *map(len, tensors)), *longest.shape[1:]), pad, dtype=dtype
-    )
-    for row, tensor in zip(out, tensors, strict=True):
+    out = longest.new_empty((len(tensors), max(rows, *map(len, tensors)), *longest.shape[1:]), dtype=dtype)
+    for row, tensor, pad in zip(out, tensors, pads, strict=True):
+        if (filled := len(tensor) if tensor.numel() else 0) < len(row):
+            if (
+                not (dtype.is_floating_point or dtype.is_complex)
+                and torch.tensor(pad).to(dtype).item() != pad
+            ):
+                raise UsageError(f"{name} is {dtype}, which cannot hold its pad of {pad}; give another pad=")
+            row[filled:] = pad
         if tensor.numel():
             if tensor.shape[1:] != longest.shape[1:]:
                 raise UsageError(
@@ -104,13 +109,14 @@ def stack_items(
     if odd := [item for item in items if item.keys() != first.keys()]:
         raise UsageError(f"the records of a batch differ in their fields: {list(first)} and {list(odd[0])}")
     columns = {name: [item[name] for item in items] for name in first}
-    pads = dict(pads)
+    each_pad = {name: [pad] * len(items) for name, pad in pads.items()}
     for name in first:
         if padding := getattr(first.get(lengths_name(name)), _PADDING, None):
-            pads[name], lengths = padding.value, columns[lengths_name(name)]
+            lengths = columns[lengths_name(name)]
+            each_pad[name] = [getattr(length, _PADDING, padding).value for length in lengths]
             lengths[:] = map(_length, lengths, columns[name])
     return {
-        "keys" if name == "key" else name: _stack(name, values, pads.get(name), least_rows.get(name, 0))
+        "keys" if name == "key" else name: _stack(name, values, each_pad.get(name), least_rows.get(name, 0))
         for name, values in columns.items()
     }
 

@@ -187,5 +187,7 @@ class Dataset(torch.utils.data.Dataset):
             raise UsageError(
                 "the dataset was given a list of positions; pass a sampler of batches as batch_sampler="
             )
+        if isinstance(index, str):
+            raise UsageError(f"a dataset is indexed by position, not by a key such as {index!r}")
         indices = index.draw() if isinstance(index, Position) else [index]
         return self._transformed(self._read(indices))[0]

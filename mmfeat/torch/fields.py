@@ -11,6 +11,7 @@ from ..batch import Request, check_pad
 from ..errors import UsageError
 from ..formats.listing import decode_key, encode_key
 from ..joining import Column
+from ..outputs import result_dtype
 from ..record import whole_copy
 from ..store import Store
 
@@ -49,7 +50,9 @@ class _StoredArrays(Arrays):
     """The arrays of a store."""
 
     def __init__(self, name: str, store: Store) -> None:
-        model = store.record(store.key_at(0))
+        # An empty record need not have the others' dtype.
+        model = next((record for record in map(store.record, store) if record.length), None)
+        model = model or store.record(store.key_at(0))
         super().__init__(name, store, len(model.shape), model.dtype, is_audio=model.is_audio)
         self._store = store
 
@@ -83,10 +86,10 @@ class _PackedArrays(Arrays):
         return np.diff(self._bounds)
 
     def batch(self, positions: np.ndarray, request: Request) -> tuple[np.ndarray, np.ndarray]:
-        dtype = self._rows.dtype if request.dtype is None else request.dtype
+        dtype = result_dtype(self._rows.dtype, request.dtype)
         if not self.has_rows:
             return self._rows[positions].astype(dtype), np.ones(len(positions), np.int64)
-        check_pad(request.pad, np.dtype(dtype))
+        check_pad(request.pad, dtype)
         firsts = self._bounds[positions] + (0 if request.starts is None else np.asarray(request.starts))
         counts = self._bounds[positions + 1] - firsts
         frames = counts.max() if request.frames is None else request.frames

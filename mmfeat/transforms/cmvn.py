@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from .. import kernels
-from ..errors import UsageError
+from ..errors import MissingKeyError, UsageError
 from ..moments import Scaling, Stats
 from ..record import Readable
-from .base import OpensTables, Records, Transform, Transformed, is_store, real_dtype
+from .base import Computed, OpensTables, Records, Transform, Transformed, is_store, real_dtype
 from .statistics import as_stats, load, stored_stats
 from .tables import PerKey, TableOrPath, as_table
 
@@ -44,7 +44,10 @@ class CMVN(Transform):
         return self._stats.tables()
 
     def check(self, input: Records) -> None:
-        self._stats.check(input)
+        try:
+            self._stats.check(input)
+        except MissingKeyError:  # Empty records need no statistics. Finding them may take a pass.
+            self._stats.check(input.subset(input.lengths > 0))
 
     def _stats_of(self, key: str, group: str | None) -> Stats:
         if group is None or not is_store(table := self._stats.values):
@@ -66,9 +69,11 @@ class CMVN(Transform):
 
     def apply(self, record: Readable) -> Readable:
         shape, dtype = record.shape, real_dtype(record, self)
+        if not record.length:  # If all of its speaker's records are empty, there are no statistics.
+            return Computed(record, np.empty(shape, dtype))
         width, scaling = self._scaling(record.key, dtype)
         is_mono = len(shape) == 1 and record.is_audio
-        if not shape or (shape[0] and (1 if is_mono else shape[-1]) != width):
+        if not shape or (1 if is_mono else shape[-1]) != width:
             raise UsageError(
                 f"{record.key!r} has the shape {shape}, but the statistics are of {width} columns"
             )

@@ -54,8 +54,12 @@ class _SlidingNormalized(Transformed):
     def compute(self, out: np.ndarray, start: int) -> None:
         kernel, window, rows = kernels.load("context"), self._transform.window, self.length
         first, last = kernel.rows_needed(start, start + len(out), rows, *window)
-        values = self.input_rows(first, last, self.dtype)
-        kernel.sliding_cmn(values, first, start, rows, *window, self._transform.variance, out)
+        values, variance = self.input_rows(first, last, self.dtype), self._transform.variance
+        if not kernel.sliding_cmn(values, first, start, rows, *window, variance, out):
+            # Each row gets sums of its own, so that a bad value spoils only the windows that hold it.
+            for row, one_row in enumerate(out[:, None], start):
+                top, _ = kernel.rows_needed(row, row + 1, rows, *window)
+                kernel.sliding_cmn(values[top - first :], top, row, rows, *window, variance, one_row)
 
 
 def _with_context(input: Readable, first: int, last: int, dtype: np.dtype) -> np.ndarray:

@@ -49,6 +49,9 @@ class Function(Transform):
                 result = np.asarray(returned).copy()
             except (ValueError, TypeError, RuntimeError) as error:
                 raise UsageError(f"{self.name} gave no array for {record.key!r}: {error}") from None
+        if isinstance(returned, list | tuple) and not result.size:
+            # NumPy makes an empty list float64, which would turn the labels beside it into reals.
+            result = result.astype(record.dtype if record.is_array else np.int64)
         if result.dtype.kind not in "biufc":
             raise UsageError(
                 f"{self.name} gave {type(returned).__name__} for {record.key!r}, and must give an array of numbers"

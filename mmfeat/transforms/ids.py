@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -36,8 +37,8 @@ def _numbered(tokens: Iterable[object]) -> dict[str, int]:
 def _read_symbols(table: Records) -> dict[str, int]:
     """A symbol table has an integer after each token. Any other table is a list of its keys."""
     lines = dict(table.read_each(lambda record: (record.key, _tokens(record))))
-    ids = {token: int(rest[0]) for token, rest in lines.items() if len(rest) == 1 and rest[0].isdecimal()}
-    if not ids or os.path.basename(table.name).startswith("spk2"):
+    ids = {token: int(rest[0]) for token, rest in lines.items() if re.fullmatch(r"-?\d+", " ".join(rest))}
+    if not ids or "spk2" in os.path.basename(table.name):
         return _numbered(lines)
     if odd := next((token for token in lines if token not in ids), None):
         raise FormatError(
@@ -77,7 +78,12 @@ def _has_single_tokens(input: Records) -> bool:
     name = os.path.basename(input.name)
     if name.startswith(("text", "utt2spk", "utt2lang")):
         return not name.startswith("text")
-    return all(input.read_each(lambda record: not record.shape and len(_tokens(record)) == 1))
+    # Every shard must come to the same answer. A line that cannot be read is an error only for its reader.
+    return all(
+        input.without_selection().read_each(
+            lambda record: not record.shape and len(_tokens(record)) == 1, lambda *_: True
+        )
+    )
 
 
 class _BoundIds(Transform):

@@ -70,7 +70,8 @@ def _from_fields(fields: Mapping[str, Any], column: str) -> Stats | None:
             if len(counts) != 1 or counts.dtype.kind not in "iuf":
                 raise UsageError(f"the statistics' {count} is not a number")
             return Stats.from_cmvn(np.column_stack([_vectors(fields[sums], fields[squares]), [counts[0], 0]]))
-    return Stats.from_tts(fields, column) if f"mean_{column}" in fields else None
+    has_columns = any(f"stddev_{name}" in fields for name in (column, "inputs", "labels"))
+    return Stats.from_tts(fields, column) if has_columns else None
 
 
 def _from_nnet(text: str) -> Stats:

@@ -16,6 +16,7 @@ from ..formats.kaldi import archive
 from ..formats.table import HEAD, WRITABLE, by_suffix
 from ..options import Path
 from ..specifiers import STANDARD_STREAM, Specifier, is_command, write_specifier
+from ..urls import is_url
 from .streams import is_stream, open_stream
 
 # A Kaldi archive under one of these names would mislead whoever opens it next.
@@ -41,6 +42,11 @@ def as_location(path: Path) -> str:
     return os.path.join(".", name) if name == STANDARD_STREAM or name.startswith("|") else name
 
 
+def _refuse_url(location: str) -> None:
+    if is_url(location):
+        raise UsageError(f"{location}: mmfeat does not write to URLs; write a local file, and upload that")
+
+
 def destination(
     path: Path, scp: Path | None = None, text: bool = False, format: str | None = None, headerless: Any = None
 ) -> Destination:
@@ -51,6 +57,7 @@ def destination(
     location, scp = parsed.location, parsed.scp if scp is None else as_location(scp)
     if not location or scp == "":
         raise UsageError("cannot write to an empty name")
+    _refuse_url(location)
     if is_stream(location):
         if scp is not None:
             raise UsageError(f"{location}: an scp can point only into an archive that is a regular file")
@@ -107,6 +114,7 @@ def _is_scp(path: str) -> bool:
 
 def check_scp(scp: str, archives: Iterable[str]) -> None:
     """Refuse an scp's name now rather than after hours, and never let it replace anything but an scp."""
+    _refuse_url(scp)
     if is_stream(scp):
         return
     if scp.endswith("|"):

@@ -59,6 +59,13 @@ def _delete(path: str) -> None:
         os.unlink(path)
 
 
+def remove_partial_of(final: str) -> None:
+    """For an output that nobody will resume, whose writer may have been killed."""
+    for path in final + PARTIAL, _origin_path(final + PARTIAL):
+        with contextlib.suppress(OSError):
+            _delete(path)
+
+
 def _move_origin(partial: str, to: str) -> None:
     try:
         os.replace(_origin_path(partial), _origin_path(to))

@@ -13,10 +13,11 @@ from ..errors import UsageError
 from ..formats.lists import location_of
 from ..indexing import sidecar
 from ..indexing.sidecar import SUFFIX
+from ..options import absolute
 from ..storage import whole
 from .destinations import refuse_protected
 from .keys import SortedKeys
-from .partial import free_name
+from .partial import free_name, remove_partial_of
 from .scp import scp_lines, write_scp
 
 
@@ -75,6 +76,7 @@ def staged_parts(paths: Sequence[str], index_dir: str | None) -> Iterator[list[s
     finally:
         for path in staged:
             whole.remove(path)
+            remove_partial_of(path)
             _remove_sidecars(path, index_dir)
 
 
@@ -113,8 +115,9 @@ def publish_parts(
             lines = scp_lines(list(zip(map(location_of, paths), keys, strict=True)))
             write_scp(scp, lines, staged, lambda: _swap(staged, finals, surplus))
     for part in surplus:
-        _remove_sidecars(os.path.abspath(part), index_dir)
-    for old, new in zip(staged, map(os.path.abspath, paths), strict=True):
+        _remove_sidecars(absolute(part, os.getcwd()), index_dir)
+    for old, path in zip(staged, paths, strict=True):
+        new = absolute(path, os.getcwd())
         for places in zip(_sidecar_places(old, index_dir), _sidecar_places(new, index_dir), strict=True):
             with contextlib.suppress(OSError):  # A part without a sidecar gets one when it is opened.
                 os.replace(*places)
