@@ -37,6 +37,7 @@ class PipeSource(Source):
         self._read_into = getattr(file, "readinto1", getattr(file, "readinto", None))
         self._buffer = b""
         self._base = self._keep = 0
+        self._failure: FormatError | None = None
 
     def ahead(self, start: int, nbytes: int) -> Window:
         self._keep = start
@@ -44,7 +45,12 @@ class PipeSource(Source):
         return self._buffer, self._base
 
     def peek(self, start: int, nbytes: int) -> bytes:
-        self.holds(start + nbytes)
+        # A look past a whole record must not lose it. The read that needs those bytes will fail.
+        try:
+            self.holds(start + nbytes)
+        except FormatError as error:
+            if error is not self._failure:
+                raise
         return self._buffer[start - self._base : start - self._base + nbytes]
 
     def holds(self, stop: int) -> bool:
@@ -57,15 +63,16 @@ class PipeSource(Source):
                 )
             pieces = [self._buffer[self._keep - self._base :]]
             self._base = min(self._keep, end)
-            while end < stop:
-                pieces.append(
-                    self._receive(self._read, max(_READ, min(stop - end + _NEXT_HEADER, 1 << 24)), end)
-                )
-                end += len(pieces[-1])
-                if not pieces[-1]:
-                    self.size = end
-                    break
-            self._buffer = b"".join(pieces)
+            try:
+                while end < stop:
+                    wanted = max(_READ, min(stop - end + _NEXT_HEADER, 1 << 24))
+                    pieces.append(self._receive(self._read, wanted, end))
+                    end += len(pieces[-1])
+                    if not pieces[-1]:
+                        self.size = end
+                        break
+            finally:
+                self._buffer = b"".join(pieces)
         return stop <= end
 
     def take(self, start: int, nbytes: int, padding: int) -> tuple[np.ndarray | None, Window]:
@@ -87,10 +94,13 @@ class PipeSource(Source):
         return array, (self._buffer, self._base)
 
     def _receive(self, read: Any, wanted: Any, at: int) -> Any:
+        if self._failure is not None:
+            raise self._failure
         try:
             return read(wanted)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise FormatError(f"{self.path}: the gzip stream is damaged after byte {at}: {error}") from None
+            self._failure = FormatError(f"{self.path}: the gzip stream is damaged after byte {at}: {error}")
+            raise self._failure from None
         except Error:
             raise
         except OSError as error:
