@@ -42,7 +42,7 @@ class Chunks(Transformed):
         if high > source.size:
             raise stale(source.path, self.key, low, f"ends at byte {high}, but the file has {source.size}")
         beyond = min(source.size, high + len(lilcom.MAGIC))
-        buffer, base = source.window(low, beyond)
+        buffer, base = source.window_from(self._record.held, low, beyond)
         try:
             # A stream that is not decoded to its end must show by its neighbour that it has the stated size.
             ends_early = stop % step and stop < self.length

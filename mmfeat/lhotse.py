@@ -104,7 +104,7 @@ def _chunks(source: Source, key: str) -> Chunks:
         layout = lilcom.layout_of((lilcom.CHUNK_ROWS * (len(sizes) - 1) + shape[0], *shape[1:]), sum(sizes))
     except Damage as damage:
         raise stale(source.path, key[:80], last, damage) from None
-    return Chunks(Record(key[:80], source, offset, *layout, None, 0, b"", None), sizes)
+    return Chunks(Record(key[:80], source, offset, *layout), sizes)
 
 
 class _ChunkyReader(MmfeatReader):

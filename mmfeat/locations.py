@@ -27,57 +27,66 @@ Result = TypeVar("Result")
 
 
 @functools.lru_cache(MAX_OPEN)
-def _judge_of(path: str, renamed: bool) -> Judge:
-    options = make_options(renamed=renamed)
+def _judge_of_file(path: str) -> Judge:
+    options = make_options()
     return Judge(open_target(absolute(path, "/"), None, options), options)
+
+
+def _judge_of(path: str, allow_pipes: bool | None) -> Judge:
+    """A file's judge is kept for the next call."""
+    if path.endswith("|"):
+        options = make_options(allow_pipes=allow_pipes)
+        if not options.allow_pipes:  # Locations usually come from files.
+            raise forbidden_command(repr(path))
+        return Judge(run_command(path[:-1].rstrip(), None), options)
+    if path.startswith("/"):
+        return _judge_of_file(path)
+    if is_url(path):  # It is opened afresh each time, since only a request would show a new version.
+        options = make_options()
+        url = permitted_url(path, "a location", allow_remote=options.allow_remote)
+        return Judge(open_target(url, None, options), options)
+    return _judge_of_file(f"{os.getcwd()}/{path}")
+
+
+def _without_range(location: str) -> tuple[str, list[int]]:
+    try:
+        rest, bounds = split_range(os.fsencode(location))
+    except ValueError as error:
+        raise UsageError(f"the location {location!r} {error}") from None
+    return os.fsdecode(rest), bounds
 
 
 def read_at(
     location: str,
     read: Callable[[Readable], Result],
     key: str | None = None,
-    *,
     allow_pipes: bool | None = None,
-    renamed: bool = False,
 ) -> Result:
     """`read(record)` of the record at a location. If its `key` is known, the archive must not hold that elsewhere."""
-    path, bounds = location, None
-    if location.endswith("]") and not LOCAL.exists(location):
+    place, bounds = location, None
+    if location[-1:] == "]" and not LOCAL.exists(location):
+        place, bounds = _without_range(location)
+    path, _, digits = place.rpartition(":")
+    if not (path and digits.isdecimal()):
+        path, digits = place, "0"
+    may_be_old = True
+    while True:
         try:
-            rest, bounds = split_range(os.fsencode(location))
-        except ValueError as error:
-            raise UsageError(f"the location {location!r} {error}") from None
-        path = os.fsdecode(rest)
-    is_command = path.endswith("|")
-    front, _, digits = path.rpartition(":")
-    path, offset = (front, int(digits)) if front and digits.isdecimal() else (path, 0)
-
-    def follow(judge: Judge) -> Result:
-        record = judge.follow(key or location, encode_key(key) if key else b"", offset)
-        return read(record if bounds is None else with_range(record, bounds))
-
-    if not is_command:
-        return _with_judge(path, renamed, follow)
-    options = make_options(allow_pipes=allow_pipes)
-    if not options.allow_pipes:  # Locations usually come from files.
-        raise forbidden_command(repr(path))
-    return follow(Judge(run_command(path[:-1].rstrip(), None), options))
+            judge = _judge_of(path, allow_pipes)
+            record = judge.follow(key or location, encode_key(key) if key else b"", int(digits))
+            return read(record if bounds is None else with_range(record, bounds))
+        except StaleIndexError:
+            if not may_be_old:
+                raise
+        # A location names a file and no version of it, so a new one is simply opened.
+        _judge_of_file.cache_clear()
+        may_be_old = False
 
 
 def read_file(path: str, read: Callable[[Source], Result]) -> Result:
     """`read(source)` of a file, which stays open for the next call."""
-    return _with_judge(path, False, lambda judge: read(judge.source))
-
-
-def _with_judge(path: str, renamed: bool, use: Callable[[Judge], Result]) -> Result:
-    if not path.startswith("/"):
-        if is_url(path):  # It is opened afresh each time, since only a request would show a new version.
-            options = make_options(renamed=renamed)
-            url = permitted_url(path, "a location", allow_remote=options.allow_remote)
-            return use(Judge(open_target(url, None, options), options))
-        path = f"{os.getcwd()}/{path}"
     try:
-        return use(_judge_of(path, renamed))
-    except StaleIndexError:  # A location names a file and no version of it, so a new one is simply opened.
-        _judge_of.cache_clear()
-        return use(_judge_of(path, renamed))
+        return read(_judge_of(path, False).source)
+    except StaleIndexError:
+        _judge_of_file.cache_clear()
+        return read(_judge_of(path, False).source)

@@ -17,7 +17,7 @@ from .indexing.table import Entry, Rows, Table, record_of
 from .kernels.jit import undisturbed
 from .options import Options, Path
 from .record import Readable
-from .storage.source import REMOTE_NEAR, Source
+from .storage.source import NOTHING, REMOTE_NEAR, Source, Window
 from .transforms.ranges import with_range
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class Locator:
                 raise StaleIndexError(
                     f"{path}: it has no key {key!r}, which {self.index.inputs.anchor} names"
                 )
-            return locator.locate(table, *found, key, name, None, True)
+            return locator.locate(table, *found, key, name, NOTHING, True)
 
         return find
 
@@ -138,10 +138,10 @@ class Locator:
         entry: Entry,
         key: str,
         name: bytes,
-        held: Source | None = None,
+        held: Window = NOTHING,
         keep: bool = False,
     ) -> Readable:
-        """The record of a row. `name` is its key as bytes, and `held` its file with some bytes read already.
+        """The record of a row. `name` is its key as bytes, and `held` some bytes of its file that have been read.
 
         A record to `keep` holds no bytes, so that each later read of it sees the file as it is then.
         """
@@ -158,7 +158,7 @@ class Locator:
         if entry.codec:
             name = name if self._has_stored_keys else b""
             record = record_of(
-                entry, table.codecs[entry.codec - 1], held or source, key, name, self._discard_index
+                entry, table.codecs[entry.codec - 1], source, held, key, name, self._discard_index
             )
         else:
             judge = self._judges.get(file) or self._new_judge(file, source, cut is not None)
@@ -167,7 +167,7 @@ class Locator:
             record = judge.follow(key, name, entry.offset, held, row, nbytes if nbytes <= REMOTE_NEAR else 0)
             self.last_judged_nbytes = record.nbytes
         if keep:
-            record = record._replace(source=source)
+            record.let_go()
         if table.ranges is None:
             return record
         return (

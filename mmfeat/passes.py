@@ -15,7 +15,7 @@ from .indexing.table import AFTER_OFFSET, BEFORE_KEY, Entry, Rows, Table, each_e
 from .locator import Locator
 from .record import Readable
 from .storage.overlap import for_each, overlapped
-from .storage.source import HeldSource, Source
+from .storage.source import NOTHING, Window
 
 Result = TypeVar("Result")
 
@@ -119,7 +119,7 @@ def read_in_order(
     _, numbers, entries = chunk
     keys, names = decode_key(packed).split("\0"), packed.split(b"\0")
 
-    def result_at(at: int, held: Source | None = None) -> Result:
+    def result_at(at: int, held: Window = NOTHING) -> Result:
         try:
             return read(locate(table, numbers[at], entries[at], keys[at], names[at], held))
         except Error as error:
@@ -127,7 +127,7 @@ def read_in_order(
                 raise
             return on_error(numbers[at], keys[at], error)
 
-    def each_result(stretch: slice, held: Source | None) -> Iterator[Result]:
+    def each_result(stretch: slice, held: Window) -> Iterator[Result]:
         # Not `map`, which a `StopIteration` from a user's function would end in silence.
         return (result_at(at, held) for at in range(stretch.start, stretch.stop))
 
@@ -138,14 +138,15 @@ def read_in_order(
         try:
             source = locator.archives.open(last.file)
             stop = min(extent.stop, last.offset + max_step, source.size)
-            held = HeldSource(source, min(extent.start, stop), stop)
+            start = min(extent.start, stop)
+            held = source.read(start, stop), start
         except Error:  # Each record will meet the error itself, and name its key.
-            held = None
+            held = NOTHING
         # They are decoded only as the caller comes to them, while their output is still in the processor's cache.
         return each_result(stretch, held)
 
     if locator.runs_commands:  # They run one at a time, and only when their turn has come.
-        return each_result(slice(0, len(rows)), None)
+        return each_result(slice(0, len(rows)), NOTHING)
     is_cold_pass = wants_values and isinstance(rows, range) and len(rows) > 1 and is_cold(locator, rows)
     near = locator.near
     max_step, block = (_COLD_STEP, _COLD_STRETCH) if is_cold_pass else (_NEIGHBOURS * near, _STRETCH * near)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from zlib import crc32
 
 import numpy as np
 
 from .errors import Damage, Error, StaleIndexError
 from .formats.codec import Codec, Layout
-from .storage.source import PAGE, Buffer, Source, Spans
+from .storage.source import NOTHING, PAGE, Buffer, Source, Spans, Window
 
 Value: TypeAlias = Any
 """What a record holds: an array, a scalar, a string, a list of words, a `Sparse`, an `Example` and so on."""
 
 SMALL_RECORD = 2 * PAGE
 """Up to this size a record is fetched whole, whatever is wanted of it."""
+# From this size on, plain values are best read straight into their array.
+_DIRECT_FROM = 1 << 14
 # A view larger than this may only ever be sliced, so it is not fetched ahead.
 _MAX_PREFETCHED_VIEW = 4 << 20
 
@@ -77,23 +79,74 @@ def whole_copy(record: Readable) -> Value:
     return record.read(0, record.length, True)
 
 
-class Record(NamedTuple):
-    """Where a record's bytes are, what they are, and how to tell that they are still there."""
+class Record:
+    """Where a record's bytes are, what they are, and how to tell that they are still there.
 
-    key: str
-    source: Source
-    offset: int
-    codec: Codec
-    nbytes: int
-    length: int
-    cols: int
-    header_crc: int | None
-    """The checksum from `key_distance` before the offset to the end of the header. A pipe's records have none."""
-    key_distance: int
-    stored_key: bytes
-    """What those bytes must start with. It is empty unless the record lies after its own key."""
-    discard_index: Callable[[], None] | None
-    """Called if the record is not where the index says."""
+    Its front is its bytes from `key_distance` before the offset to the end of the header.
+
+    Attributes
+    ----------
+    held
+        Bytes of the file that have been read already, such as those that it shares with its neighbours.
+    stored_key
+        What the front must start with. It is empty unless the record lies after its own key.
+    header_crc
+        The front's checksum in the index. None if the record was made from the held bytes.
+    discard_index
+        Called if the record is not where the index says.
+    """
+
+    __slots__ = (
+        "codec",
+        "cols",
+        "discard_index",
+        "header_crc",
+        "held",
+        "key",
+        "key_distance",
+        "length",
+        "nbytes",
+        "offset",
+        "source",
+        "stored_key",
+    )
+
+    def __init__(
+        self,
+        key: str,
+        source: Source,
+        offset: int,
+        codec: Codec,
+        nbytes: int,
+        length: int,
+        cols: int,
+        held: Window = NOTHING,
+        key_distance: int = 0,
+        stored_key: bytes = b"",
+        discard_index: Callable[[], None] | None = None,
+        header_crc: int | None = None,
+    ) -> None:
+        self.key, self.source, self.offset = key, source, offset
+        self.codec, self.nbytes = codec, nbytes
+        self.length, self.cols, self.held = length, cols, held
+        self.key_distance, self.stored_key = key_distance, stored_key
+        self.discard_index, self.header_crc = discard_index, header_crc
+
+    @property
+    def checksum(self) -> int:
+        """That of the front."""
+        if self.header_crc is not None:
+            return self.header_crc
+        buffer, base = self.held
+        return crc32(buffer[self.offset - self.key_distance - base : self.offset + self.codec.head - base])
+
+    def let_go(self) -> None:
+        """Drop the held bytes, so that each later read sees the file as it is then."""
+        self.header_crc, self.held = self.checksum, NOTHING
+
+    def _holds(self, nbytes: int) -> bool:
+        buffer, base = self.held
+        return base <= self.offset - self.key_distance and self.offset + nbytes <= base + len(buffer)
 
     @property
     def layout(self) -> Layout:
@@ -120,36 +173,41 @@ class Record(NamedTuple):
         return self
 
     def read(self, start: int, stop: int, copy: bool = False) -> Value:
-        codec, nbytes, rows, count = self.codec, self.nbytes, self.length, stop - start
-        if copy and codec.is_plain and nbytes >= self.source.direct_from and codec.dtype.isnative:
-            out = np.empty(codec.shape(count, self.cols), codec.dtype)
-            self._read_straight_into(out, start)
-            return out
-        if codec.is_view and not copy and (buffer := self.source.map()) is not None:
+        codec, nbytes, rows = self.codec, self.nbytes, self.length
+        if not copy and codec.is_view and (buffer := self.source.map()) is not None:
             self._prepare_view(buffer, start, stop)
             pos = self.offset
-        elif count == rows:
-            buffer, pos = self._fetch()
+        elif copy and nbytes >= _DIRECT_FROM and codec.is_native and not self._holds(nbytes):
+            out = np.empty(codec.shape(stop - start, self.cols), codec.dtype)
+            self._read_straight_into(out, start)
+            return out
+        elif stop - start == rows:
+            buffer, pos = self._fetch(nbytes)
         else:
+            count = stop - start
             buffer, pos, nbytes, rows, start = self._fetch_rows(start, stop)
+            stop = start + count
         try:
-            value = codec.decode(buffer, pos, nbytes, rows, self.cols, start, start + count)
+            value = codec.decode(buffer, pos, nbytes, rows, self.cols, start, stop)
         except Damage as damage:
             raise self._blame(damage) from None
-        return writable(value) if copy else value if codec.is_view else frozen(value)
+        if not copy:
+            return value if codec.is_view else frozen(value)
+        return value.copy() if codec.is_native and type(buffer) is bytes else writable(value)
 
     def fill(self, out: np.ndarray, start: int, left: int = 0) -> None:
         """With `left`, the columns start there, and `out` may have fewer than the record has."""
         codec, nbytes, rows, count = self.codec, self.nbytes, self.length, len(out)
         if (
-            codec.is_plain
-            and nbytes >= self.source.direct_from
+            nbytes >= _DIRECT_FROM
+            and codec.is_native
             and out.dtype == codec.dtype
             and (codec.ndim < 2 or out.shape[1] == self.cols)
+            and (self.held is NOTHING or not self._holds(nbytes))
         ):
             return self._read_straight_into(out, start)
         if count == rows:
-            buffer, pos = self._fetch()
+            buffer, pos = self._fetch(nbytes)
         else:
             buffer, pos, nbytes, rows, start = self._fetch_rows(start, start + count)
         try:
@@ -159,20 +217,24 @@ class Record(NamedTuple):
 
     def meta(self) -> dict[str, Any]:
         """What the record says beside its values, such as a wave's rate."""
-        codec = self.codec
+        codec, nbytes = self.codec, self.nbytes
         if not codec.has_meta:
             return {}
-        spans = codec.meta_spans(self.nbytes, self.length, self.cols)
-        buffer, pos = self._fetch() if spans is None else self._fetch_spans(spans)
+        spans = codec.meta_spans(nbytes, self.length, self.cols)
+        if spans is None or self._holds(nbytes):
+            buffer, pos = self._fetch(nbytes)
+        elif spans[2]:
+            buffer, pos = self._fetch_spans(spans)
+            nbytes = len(buffer) - pos
+        else:
+            buffer, pos = self._fetch(nbytes := spans[0])
         try:
-            return codec.meta(
-                buffer, pos, len(buffer) - pos if spans else self.nbytes, self.length, self.cols
-            )
+            return codec.meta(buffer, pos, nbytes, self.length, self.cols)
         except Damage as damage:
             raise self._blame(damage) from None
 
     def stored_bytes(self) -> bytes:
-        buffer, pos = self._fetch()
+        buffer, pos = self._fetch(self.nbytes)
         return bytes(buffer[pos : pos + self.nbytes])
 
     def prefetch(self, start: int, stop: int, most: float = math.inf) -> None:
@@ -183,17 +245,16 @@ class Record(NamedTuple):
         ):
             _, first, length, stride, count = spans
             length += stride * (count - 1)
-        if 0 < length <= most:
+        if 0 < length <= most and not self._holds(first + length):
             # The first rows are read together with the key and the header.
             self.source.prefetch(
                 self.offset + (first if start else -self.key_distance), self.offset + first + length
             )
 
     def _check(self, front: bytes | bytearray) -> None:
-        """Hold the bytes from the stored key to the end of the header against the index."""
-        if (crc := self.header_crc) is not None and (
-            crc32(front) != crc or not front.startswith(self.stored_key)
-        ):
+        """Hold the front, as it has just been read, against the one that the record was made from."""
+        expected = self.checksum if self.header_crc is None else self.header_crc
+        if crc32(front) != expected or not front.startswith(self.stored_key):
             self.source.check()
             if self.discard_index is not None:
                 self.discard_index()
@@ -205,10 +266,13 @@ class Record(NamedTuple):
     def _blame(self, damage: Damage) -> Error:
         return damage.at(self.source.path, self.offset, self.key)
 
-    def _fetch(self) -> tuple[Buffer, int]:
-        """A buffer with the whole record, and the record's position in it."""
-        offset, key_distance = self.offset, self.key_distance
-        buffer, base = self.source.window(offset - key_distance, offset + self.nbytes)
+    def _fetch(self, nbytes: int) -> tuple[Buffer, int]:
+        """A buffer with so many of the record's first bytes, and the record's position in it."""
+        (buffer, base), offset, key_distance = self.held, self.offset, self.key_distance
+        if offset + nbytes > base + len(buffer) or offset - key_distance < base:
+            buffer, base = self.source.window(offset - key_distance, offset + nbytes)
+        elif self.header_crc is None:
+            return buffer, offset - base
         pos = offset - base
         self._check(buffer[pos - key_distance : pos + self.codec.head])
         return buffer, pos
@@ -235,7 +299,8 @@ class Record(NamedTuple):
         The head of a record and the bytes of some of its rows, joined, are a smaller record of the same codec.
         """
         nbytes = self.nbytes
-        if nbytes > SMALL_RECORD and (spans := self.codec.spans(nbytes, self.length, self.cols, start, stop)):
+        is_worth_cutting = nbytes > SMALL_RECORD and not self._holds(nbytes)
+        if is_worth_cutting and (spans := self.codec.spans(nbytes, self.length, self.cols, start, stop)):
             head, first, length, _, count = spans
             if self.source.is_remote and self.codec.is_plain:
                 # The response shows the object's version, so the header is not worth a request.
@@ -250,7 +315,7 @@ class Record(NamedTuple):
             if nbytes - count * length > count * self.source.near:
                 buffer, pos = self._fetch_spans(spans)
                 return buffer, pos, len(buffer) - pos, stop - start, 0
-        return *self._fetch(), nbytes, self.length, start
+        return *self._fetch(nbytes), nbytes, self.length, start
 
     def _read_straight_into(self, out: np.ndarray, start: int) -> None:
         source, offset = self.source, self.offset

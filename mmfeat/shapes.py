@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _RESOLVE_ALL_FROM = 0.5
 _ROWS_PER_TASK, _MAX_TASKS = 1 << 16, 256
 _RESOLVED_FIELDS = ["offset", "nbytes", "rows", "cols", "header_crc", "key_distance"]
-_RECORD_FIELDS = ["codec", "offset", "nbytes", "length", "cols", "header_crc", "key_distance"]
+_RECORD_FIELDS = ["codec", "offset", "nbytes", "length", "cols", "checksum", "key_distance"]
 _stored_fields = operator.attrgetter(*(f"stored.{name}" for name in _RECORD_FIELDS))
 
 

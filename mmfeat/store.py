@@ -27,6 +27,7 @@ from .runs import MIN_RECORDS, read_run
 from .selection import Selection
 from .shapes import Shapes, shapes_of, shapes_of_all, stated_lengths
 from .slicing import select
+from .storage.source import NOTHING
 from .transforms.base import Transform, is_store
 from .transforms.function import Function
 from .transforms.tables import TableOrPath
@@ -366,7 +367,7 @@ class Store(Mapping[str, Value]):
         if (found := self._find(key)) is None:
             raise self.missing([key])
         table, row, entry, name = found
-        record = (self._locator or self.locator).locate(table, row, entry, key, name, None, keep)
+        record = (self._locator or self.locator).locate(table, row, entry, key, name, NOTHING, keep)
         return self._transformed(record) if self.transforms else record
 
     def rows_of(self, keys: Iterable[str], many: int = MANY_KEYS) -> np.ndarray:

@@ -23,7 +23,6 @@ from .errors import (
     warn,
 )
 from .formats import lists
-from .formats.codec import Layout
 from .formats.kaldi import archive
 from .formats.kaldi.archive import Arrived, each_arriving
 from .formats.table import HEAD, by_content, by_suffix, refuse_by_name
@@ -42,8 +41,6 @@ from .urls import is_url, name_of
 Streamed = tuple[str, Value]
 Copy = Callable[[Readable], Value]
 """Makes the caller's own value of a record. Of a plain array, that must be the array."""
-
-_new = tuple.__new__
 
 
 class Piped(NamedTuple):
@@ -139,10 +136,6 @@ def recognise(piped: Piped, file: IO[bytes] | Cursor) -> tuple[PipeSource, str |
     return source, None if known == "ark" or is_wave else known
 
 
-def _record(key: str, source: Source, offset: int, layout: Layout) -> Record:
-    return _new(Record, (key, source, offset, *layout, None, 0, b"", None))
-
-
 def _from_archive(
     source: Source, options: Options, copy: Copy, *, may_stack: bool = True
 ) -> Iterator[Streamed]:
@@ -154,16 +147,17 @@ def _from_archive(
     count = 0
     try:
         for arrived in each_arriving(source, hints_for(_file_or_stream(name), options)):
-            held = MemorySource(name, arrived.buffer, arrived.base)
+            held = arrived.buffer, arrived.base
+            memory = MemorySource(name, *held)
             if isinstance(arrived, Arrived):
-                yield arrived.key, copy(_record(arrived.key, held, arrived.offset, arrived.layout))
+                yield arrived.key, copy(Record(arrived.key, memory, arrived.offset, *arrived.layout, held))
                 count += 1
             elif may_stack and (stacked := arrived.stacked()) is not None:
                 yield from zip(arrived.names(), map(np.array, stacked), strict=True)
                 count += len(stacked)
             else:
                 for key, offset, layout in arrived.each():
-                    yield key, copy(_record(key, held, offset, layout))
+                    yield key, copy(Record(key, memory, offset, *layout, held))
                     count += 1
     except FormatError as error:
         if not options.salvage:

@@ -40,6 +40,8 @@ class Codec:
     is_view: ClassVar[bool] = False
     is_plain = False
     """Whether the values are simply the bytes after the header, in C order."""
+    is_native = False
+    """Whether they are that, and in this machine's byte order too."""
     by_rows: ClassVar[bool] = True
     """Whether `decode` can give a range of rows."""
     by_columns: ClassVar[bool] = False
@@ -163,7 +165,7 @@ class Layout(NamedTuple):
     def stackable(self) -> bool:
         """Whether such a record is a native array, not empty, that says nothing beside its values."""
         codec = self.codec
-        return codec.is_plain and codec.dtype.isnative and not codec.has_meta and self.nbytes > codec.head
+        return codec.is_native and not codec.has_meta and self.nbytes > codec.head
 
     def decode(self, buffer: Buffer, pos: int) -> Any:
         return self.codec.decode(buffer, pos, self.nbytes, self.rows, self.cols, 0, self.rows)
@@ -184,6 +186,7 @@ class Dense(Codec, family="dense"):
         self.item_nbytes = self.dtype.itemsize * math.prod(inner)
         """The size of what one row has in one column."""
         self.is_plain = type(self).decode is Dense.decode
+        self.is_native = self.is_plain and self.dtype.isnative
 
     def spans(self, nbytes: int, rows: int, cols: int, start: int, stop: int) -> Spans | None:
         pitch = cols * self.item_nbytes

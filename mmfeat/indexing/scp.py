@@ -22,7 +22,7 @@ from ..options import Options
 from ..record import Record
 from ..storage import pool
 from ..storage.buffered import Buffered
-from ..storage.source import HeldSource, Source
+from ..storage.source import NOTHING, Source, Window
 from ..storage.version import UNSEEN
 from .archives import Archives
 from .content import hints_for
@@ -39,7 +39,6 @@ _MATRIX_HEADER = 32
 _MAY_START_RECORD = re.compile(rb"\s|.(?:\0|RIF| \[|NPY|AUDI)", re.DOTALL)
 _MATRICES = {matrix.MARKER + token: codec for token, codec in matrix.MARKED.items()}
 _USUAL_KEY_BYTES = bytes(byte for byte in range(128) if chr(byte).isalnum()) + b"-_"
-_new = tuple.__new__
 
 
 def key_byte_flags(key_bytes: bytes) -> bytes:
@@ -56,35 +55,35 @@ class Judge:
         self, source: Source, options: Options, discard_index: Callable[[], None] | None = None
     ) -> None:
         self.source, self._options, self._discard_index = source, options, discard_index
-        self._trusts_offsets = options.renamed
+        self._trusts_offsets, self._kind = options.renamed, options.kind
+        self._matrices = {} if options.format else _MATRICES
         self._own_index: Index | None = None
 
     def release(self) -> None:
         self._own_index = None
 
     def follow(
-        self, label: str, key: bytes, offset: int, held: Source | None = None, row: int = 0, ahead: int = 0
+        self, label: str, key: bytes, offset: int, held: Window = NOTHING, row: int = 0, ahead: int = 0
     ) -> Record:
         """The record at `offset`, or the whole file's if that is not positive. It will go by `label`.
 
-        Its `key` is compared with the stored one, unless it is empty. `held` is this judge's file with the record
-        read already. Otherwise the header is read here, and as far as `ahead` bytes into the record.
+        Its `key` is compared with the stored one, unless it is empty. If its header is not among the `held` bytes,
+        it is read here, and as far as `ahead` bytes into the record.
         """
-        size = self.source.size
+        source = self.source
+        size = source.size
         try:
-            if offset <= 0:
-                return self._whole_file(key)._replace(key=label, source=held or self.source)
-            if offset > size:
-                raise self._stale(key, offset, f"the file has only {size} bytes")
+            if not 0 < offset <= size:
+                if offset > size:
+                    raise self._stale(key, offset, f"the file has only {size} bytes")
+                return self._whole_file(label, key)
             key_distance = len(key) + 1 if key else 0
             start = offset - key_distance - BEFORE_KEY
             start = start if start > 0 else 0
-            stop, head_stop = (
-                offset + (ahead if ahead > AFTER_OFFSET else AFTER_OFFSET),
-                offset + _MATRIX_HEADER,
-            )
-            source = held or HeldSource(self.source, start, stop if stop < size else size)
-            buffer, base = source.window(start, head_stop if head_stop < size else size)
+            buffer, base = held
+            if held is NOTHING or start < base or min(offset + _MATRIX_HEADER, size) > base + len(buffer):
+                stop = offset + (ahead if ahead > AFTER_OFFSET else AFTER_OFFSET)
+                buffer, base = held = source.read(start, stop if stop < size else size), start
             pos = offset - base
             if key:
                 front = pos - key_distance
@@ -93,25 +92,24 @@ class Judge:
                 )
                 if has_own_key and offset > key_distance and self._is_key_byte[buffer[front - 1]]:
                     # What looks like the key may be only the end of a longer one.
-                    has_own_key = self._trusts_offsets or self._is_whole_key(source, key, offset, row)
+                    has_own_key = self._trusts_offsets or self._is_whole_key(held, key, offset, row)
                 if not has_own_key:
                     if not self._trusts_offsets:
-                        return self._ask_archive(key, offset)._replace(key=label, source=source)
+                        return self._ask_archive(label, key, offset, held)
                     key_distance = 0
-            if not self._options.format and (codec := _MATRICES.get(buffer[pos : pos + 5])):
+            if codec := self._matrices.get(buffer[pos : pos + 5]):
                 codec, nbytes, rows, cols = matrix.parse(codec, buffer, pos, len(buffer))
-            elif layout := self._parse(source, key, offset, has_own_key=key_distance > 0):
+            elif layout := self._parse(held, key, offset, has_own_key=key_distance > 0):
                 codec, nbytes, rows, cols = layout
-                buffer, base = source.window(start, offset + codec.head)
-                pos = offset - base
+                held = source.window_from(held, start, offset + codec.head)
             else:
-                return self._ask_archive(key, offset)._replace(key=label, source=source)
+                return self._ask_archive(label, key, offset, held)
             if offset + nbytes > size:
                 raise Truncated(nbytes, size - offset)
         except Damage as damage:
-            raise damage.at(self.source.path, max(offset, 0), decode_key(key) if key else None) from None
-        crc, stored = crc32(buffer[pos - key_distance : pos + codec.head]), key if key_distance else b""
-        fields = (
+            raise damage.at(source.path, max(offset, 0), decode_key(key) if key else None) from None
+        stored_key = key if key_distance else b""
+        return Record(
             label,
             source,
             offset,
@@ -119,20 +117,19 @@ class Judge:
             nbytes,
             rows,
             cols,
-            crc,
+            held,
             key_distance,
-            stored,
+            stored_key,
             self._discard_index,
         )
-        return _new(Record, fields)
 
-    def _parse(self, source: Source, key: bytes, offset: int, *, has_own_key: bool) -> Layout | None:
+    def _parse(self, held: Window, key: bytes, offset: int, *, has_own_key: bool) -> Layout | None:
         """Any kind of record. None if only the archive's other records can tell what it is."""
+        (buffer, base), source, kind = held, self.source, self._kind
         # With no key to go by, the middle of a binary record must not pass for a line of text.
-        if not (has_own_key or _MAY_START_RECORD.match(source.peek(offset - 1, 5))):
+        if not (has_own_key or _MAY_START_RECORD.match(buffer, offset - base - 1)):
             raise self._stale(key, offset, "no record starts there")
-        kind = self._options.kind
-        layout = records.parse_at(source, offset, kind)
+        layout = records.parse_at(source, offset, kind, held=held)
         if kind or not isinstance(layout, Layout):
             readings, kinds = readings_of(layout), Kinds(kind)
             if len(readings) > 1 and not kind and key:
@@ -143,7 +140,7 @@ class Judge:
         may_be_cut = not layout.codec.ndim or (layout.codec.is_text and offset + layout.nbytes == source.size)
         return None if may_be_cut and has_own_key else layout
 
-    def _whole_file(self, key: bytes) -> Record:
+    def _whole_file(self, label: str, key: bytes) -> Record:
         source, options = self.source, self._options
         salvage = options.salvage and not options.thorough
         options = options._replace(format=options.kind, column=None, salvage=salvage)
@@ -163,16 +160,17 @@ class Judge:
                 "records; it lacks an offset or is cut short"
             )
         entry = Entry._make(rows[0].item())
-        return self._as_listed(
-            entry, list(scan.listing.codecs)[entry.codec - 1], key, has_own_key=keys[:-1] == key
-        )
+        return self._as_listed(label, key, keys[:-1], entry, list(scan.listing.codecs), NOTHING)
 
-    def _as_listed(self, entry: Entry, codec: Codec, key: bytes, *, has_own_key: bool) -> Record:
+    def _as_listed(
+        self, label: str, key: bytes, stored_key: bytes, entry: Entry, codecs: list[Codec], held: Window
+    ) -> Record:
         """A record as its file's own scan found it. Under another key, only its header can be checked."""
-        if entry.key_distance and not has_own_key:
+        codec = codecs[entry.codec - 1]
+        if entry.key_distance and stored_key != key:
             header = self.source.read(entry.offset, entry.offset + codec.head)
             entry = entry._replace(header_crc=crc32(header), key_distance=0)
-        return record_of(entry, codec, self.source, "", key, self._discard_index)
+        return record_of(entry, codec, self.source, held, label, key, self._discard_index)
 
     def _archive_index(self) -> Index:
         if (index := self._own_index) is None:
@@ -180,13 +178,13 @@ class Judge:
             pool.admit(self)
         return index
 
-    def _ask_archive(self, key: bytes, offset: int) -> Record:
+    def _ask_archive(self, label: str, key: bytes, offset: int, held: Window) -> Record:
         """Ask the archive's own index which record lies at the offset, and whether this key may mean it."""
         index = self._archive_index()
         archive = index.whole()
         found = archive.find(key) if key else None
         if found and found[1].offset == offset:
-            return self._as_listed(found[1], archive.codecs[found[1].codec - 1], key, has_own_key=True)
+            return self._as_listed(label, key, key, found[1], archive.codecs, held)
         at = bisect.bisect_left(archive.rows["offset"], offset)
         if at == len(archive) and (damage := index.damage()):
             raise FormatError(f"{damage[0]}; so {_subject(key)} at byte {offset} cannot be read")
@@ -195,15 +193,15 @@ class Judge:
         stored = archive.key_of(entry)
         if key and stored != key and not (self._trusts_offsets or self._is_renamed(is_elsewhere=bool(found))):
             raise self._stale(key, offset, f"the record there is {decode_key(stored)!r}", may_be_renamed=True)
-        return self._as_listed(entry, archive.codecs[entry.codec - 1], key, has_own_key=stored == key)
+        return self._as_listed(label, key, stored, entry, archive.codecs, held)
 
     def _is_renamed(self, *, is_elsewhere: bool) -> bool:
         """Whether a key may mean a record that is stored under another."""
         return not is_elsewhere
 
-    def _is_whole_key(self, source: Source, key: bytes, offset: int, row: int) -> bool:
+    def _is_whole_key(self, held: Window, key: bytes, offset: int, row: int) -> bool:
         """Whether the key before the offset is surely all of the stored one, although 1 is also the end of 11."""
-        return source.size >= SMALL_ARCHIVE and not key.isdigit()
+        return self.source.size >= SMALL_ARCHIVE and not key.isdigit()
 
     def _stale(
         self, key: bytes, offset: int, finding: str, *, may_be_renamed: bool = False
@@ -298,19 +296,20 @@ class ListJudge(Judge):
             return self._lines.settled_codecs.get(self._file)
         return None
 
-    def _ask_archive(self, key: bytes, offset: int) -> Record:
-        record = super()._ask_archive(key, offset)
+    def _ask_archive(self, label: str, key: bytes, offset: int, held: Window) -> Record:
+        record = super()._ask_archive(label, key, offset, held)
         if (codec := self._settled_codec) is None or codec is record.codec:
             return record
-        _, nbytes, rows, cols = readings_of(records.parse_at(self.source, offset, codec.kind))[codec.kind]
-        header_crc = crc32(self.source.read(offset - record.key_distance, offset + codec.head))
-        return record._replace(codec=codec, nbytes=nbytes, length=rows, cols=cols, header_crc=header_crc)
+        layout = readings_of(records.parse_at(self.source, offset, codec.kind, held=held))[codec.kind]
+        record.codec, record.nbytes, record.length, record.cols = codec, *layout[1:]
+        record.header_crc = crc32(self.source.read(offset - record.key_distance, offset + codec.head))
+        return record
 
     def _is_renamed(self, *, is_elsewhere: bool) -> bool:
         self._trusts_offsets = self._verdict  # Then every line's offset has been seen to start a record.
         return self._verdict
 
-    def _is_whole_key(self, source: Source, key: bytes, offset: int, row: int) -> bool:
+    def _is_whole_key(self, held: Window, key: bytes, offset: int, row: int) -> bool:
         """Sure if the previous line's record ends where the key starts.
 
         Scanning a large archive is dear, so it is also believed if the archive is no newer than the list, and no
@@ -318,17 +317,18 @@ class ListJudge(Judge):
         """
         if self._own_index is not None:
             return False  # The archive's own index will tell.
-        table, start = self._lines.index.whole(), offset - len(key) - 1
+        source, table, start = self.source, self._lines.index.whole(), offset - len(key) - 1
         may_believe = not (self._options.thorough or key.isdigit()) and source.size >= SMALL_ARCHIVE
         if may_believe and not self._is_newer:
-            before = source.read(max(0, start - 64), start)
+            buffer, base = held
+            before = buffer[max(0, start - 64) - base : start - base]
             count = len(list(itertools.takewhile(self._is_key_byte.__getitem__, reversed(before))))
             return not any(table.find(before[-size:] + key) for size in range(1, count + 1))
         previous = table.entry(row - 1) if row else None
         if previous is None or previous.file != self._file or not 0 < previous.offset < start:
             return False
         try:
-            readings = readings_of(records.parse_at(source, previous.offset, self._options.kind))
+            readings = readings_of(records.parse_at(source, previous.offset, self._kind, held=held))
         except Damage:
             return False
         return previous.offset + next(iter(readings.values())).nbytes == start

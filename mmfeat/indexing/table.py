@@ -18,7 +18,7 @@ from ..formats.listing import EXACT, ROW, Listing, decode_key
 from ..formats.strings import Strings
 from ..kernels.jit import undisturbed
 from ..record import Record
-from ..storage.source import Source
+from ..storage.source import Source, Window
 from ..storage.timing import Recheck
 from .files import FILE, check_files
 from .header import CodecSpec
@@ -68,27 +68,17 @@ def record_of(
     entry: Entry,
     codec: Codec,
     source: Source,
+    held: Window,
     key: str,
     name: bytes,
     discard_index: Callable[[], None] | None,
 ) -> Record:
     """The record of a resolved row. `name` is the key that its file should hold before it, if it holds one."""
-    _, offset, nbytes, rows, cols, _, _, header_crc, key_distance, _ = entry
-    stored_key = name if key_distance == len(name) + 1 else b""
-    fields = (
-        key,
-        source,
-        offset,
-        codec,
-        nbytes,
-        rows,
-        cols,
-        header_crc,
-        key_distance,
-        stored_key,
-        discard_index,
+    _, offset, nbytes, rows, cols, _, _, crc, distance, _ = entry
+    stored_key = name if distance == len(name) + 1 else b""
+    return Record(
+        key, source, offset, codec, nbytes, rows, cols, held, distance, stored_key, discard_index, crc
     )
-    return _new(Record, fields)
 
 
 def slot_shift(count: int) -> int:

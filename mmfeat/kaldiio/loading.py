@@ -50,7 +50,7 @@ def load_mat(
 ) -> Any:
     """Read ``a.mat``, ``a.ark:123`` or ``a.ark:123[0:9]``. Archives stay open without `fd_dict`."""
     check_endian(endian)
-    return read_at(os.fspath(ark_name).strip(), _value, allow_pipes=allow_pipes)
+    return read_at(os.fspath(ark_name).strip(), _value, None, allow_pipes)
 
 
 def load_ark(fname: Any, endian: str = "<") -> Iterator[tuple[str, Any]]:

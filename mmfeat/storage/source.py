@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import io
-import math
 import mmap
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +22,7 @@ Spans: TypeAlias = tuple[int, int, int, int, int]
 """Part of a record, as `(head, first, length, stride, count)`: its first `head` bytes, and then `count` runs
 of `length` bytes that start at `first` and lie `stride` apart."""
 
+NOTHING: Window = (b"", 0)
 PAGE = mmap.PAGESIZE
 REMOTE_NEAR = 256 << 10
 """`Source.near` behind a URL."""
@@ -48,8 +47,6 @@ class Source:
     """Whether every request is known to wait, so that requests should overlap from the first one on."""
     near = 2 * PAGE
     """A gap up to this size costs less to read than another request does."""
-    direct_from: float = 1 << 14
-    """From this size on, plain values are best read straight into their array."""
     first_read = PAGE
     """How many bytes a parser should ask for before it knows how many it needs."""
     damage: str | None = None
@@ -61,6 +58,11 @@ class Source:
     def window(self, start: int, stop: int) -> Window:
         """A buffer that holds those bytes, and perhaps others. It saves a copy of bytes that are in memory."""
         return self.read(start, stop), start
+
+    def window_from(self, held: Window, start: int, stop: int) -> Window:
+        """`held` if it has those bytes, and otherwise a new window."""
+        buffer, base = held
+        return held if base <= start and stop <= base + len(buffer) else self.window(start, stop)
 
     def read_into(self, start: int, stop: int, targets: Sequence[Target]) -> None:
         """Fill the targets, one after another, with those bytes. Together they must have just that size."""
@@ -120,8 +122,6 @@ class Source:
 class MemorySource(Source):
     """Bytes that have no file, such as a command's output. `base` is the offset of the first."""
 
-    direct_from = math.inf
-
     def __init__(self, path: str, data: Buffer, base: int = 0) -> None:
         self.path = path
         self.size = base + len(data)
@@ -135,56 +135,6 @@ class MemorySource(Source):
         if stop > self.size:
             raise self.overrun(stop)
         return self._data, self._base
-
-
-class HeldSource(Source):
-    """Another source with one stretch of it read already, so that the records there share a request."""
-
-    first_read = 256
-
-    def __init__(self, parent: Source, start: int, stop: int) -> None:
-        self.parent, self.size, self._start, self._stop = parent, parent.size, start, stop
-        self._window = parent.window(start, stop)
-
-    # One is made for each unindexed line, so it copies no more of its parent than every read needs.
-    path = property(attrgetter("parent.path"))
-    near = property(attrgetter("parent.near"))
-    is_remote = property(attrgetter("parent.is_remote"))
-
-    def read(self, start: int, stop: int) -> bytes:
-        buffer, base = self.window(start, stop)
-        return buffer[start - base : stop - base]
-
-    def window(self, start: int, stop: int) -> Window:
-        if self._start <= start and stop <= self._stop:
-            return self._window
-        return self.parent.window(start, stop)
-
-    def read_into(self, start: int, stop: int, targets: Sequence[Target]) -> None:
-        if self._start <= start and stop <= self._stop:
-            super().read_into(start, stop, targets)
-        else:
-            self.parent.read_into(start, stop, targets)
-
-    def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
-        if self._start <= starts.min() and (starts + sizes).max() <= self._stop:
-            buffer, base = self._window
-            for start, size, position in zip(
-                (starts - base).tolist(), sizes.tolist(), positions.tolist(), strict=True
-            ):
-                out[position : position + size] = buffer[start : start + size]
-        else:
-            self.parent.read_many(starts, sizes, out, positions)
-
-    def map(self) -> FileMap | None:
-        return self.parent.map()
-
-    def prefetch(self, start: int, stop: int) -> None:
-        if start < self._start or stop > self._stop:
-            self.parent.prefetch(start, stop)
-
-    def check(self) -> None:
-        self.parent.check()
 
 
 class Cursor(io.RawIOBase):

@@ -111,7 +111,7 @@ def scan(source: Source, hints: Hints, listing: Listing) -> None:
 
 
 class Arrived(NamedTuple):
-    """A record of a stream. `base` is the offset of `buffer`. A buffer that is an array is this record's alone."""
+    """A record of a stream. `base` is the offset of `buffer`. A buffer that is writable is this record's alone."""
 
     key: str
     offset: int
@@ -140,7 +140,7 @@ def _take_large(scanner: Scanner, source: PipeSource, codec: Codec) -> Iterator[
         if own is None:
             raise Truncated(layout.nbytes, source.size - offset).at(source.path, offset, key)
         scanner.pos = offset + layout.nbytes
-        yield _new(Arrived, (key, offset, layout, own, offset - padding))
+        yield _new(Arrived, (key, offset, layout, own.data, offset - padding))
 
 
 def _release(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damage, Truncated, UsageError
-from ...storage.source import Buffer, Source
+from ...storage.source import NOTHING, Buffer, Source, Window
 from .. import audio, npy
 from ..casting import exactly, numeric
 from ..codec import ColumnMajor, Dense, Encoded, Layout, need
@@ -153,12 +153,22 @@ def parse(
 
 
 def parse_at(
-    source: Source, offset: int, kind: str | None, *, alone: bool = False, keep: int = 0
+    source: Source,
+    offset: int,
+    kind: str | None,
+    *,
+    alone: bool = False,
+    keep: int = 0,
+    held: Window = NOTHING,
 ) -> Layout | Readings:
-    """`parse`, fetching as many bytes as it needs. The `keep` bytes before `offset` stay in the window."""
-    wanted = source.first_read
+    """`parse`, fetching as many bytes as it needs beyond those `held`.
+
+    The `keep` bytes before `offset` stay in the source's window.
+    """
+    buffer, base = held
+    if not base <= offset < base + len(buffer):
+        buffer, base = source.ahead(offset - keep, keep + source.first_read)
     while True:
-        buffer, base = source.ahead(offset - keep, keep + wanted)
         end = len(buffer)
         final = base + end >= source.size
         try:
@@ -167,6 +177,7 @@ def parse_at(
             if final:
                 raise
             wanted = max(cut.needed or 2 * (base + end - offset), base + end - offset + 1)
+        buffer, base = source.ahead(offset - keep, keep + wanted)
 
 
 def _embed(tag: bytes, pieces: list[Any], nbytes: int) -> Encoded:
