@@ -150,8 +150,8 @@ class Locator:
         if table is not self.index.table:  # Opening a file has shown the saved shapes to be out of date.
             table = self.index.whole()
             return self.locate(table, row, table.entry(row), key, name, held, keep)
-        cut = None if table.note_starts is None else self._cuts.at(table, row, key)
-        if cut is not None:
+        cut = None
+        if table.note_starts is not None and (cut := self._cuts.at(table, row, key)):
             if cut.is_in_table:
                 return self._cuts.from_table(cut, source.path)
             name = cut.stored_key
@@ -163,8 +163,8 @@ class Locator:
         else:
             judge = self._judges.get(file) or self._new_judge(file, source, cut is not None)
             # Behind a URL, one request had better bring both the header and the values.
-            nbytes = table.likely_size(row, entry) if source.is_remote else 0
-            record = judge.follow(key, name, entry.offset, held, row, nbytes if nbytes <= REMOTE_NEAR else 0)
+            ahead = table.likely_size(row, entry) if source.is_remote else 0
+            record = judge.follow(key, name, entry.offset, held, row, ahead if ahead <= REMOTE_NEAR else 0)
             self.last_judged_nbytes = record.nbytes
         if keep:
             record.let_go()

@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 
 _DEFAULT_THREADS = 4
 _MAX_SUBMITTED = 1024
+# The seconds that indexing a small file takes, when threads compete.
+_WORK = 1.5e-3
 
 _threads: int | None = None
 
@@ -45,10 +47,13 @@ def run(
 
     With `overlap` and no executor, tasks that wait for storage run side by side on threads.
     """
+    if executor is None and len(tasks) == 1:
+        yield function(tasks[0])
+        return
     with Progress(label, len(tasks), " parts") as progress:
         progress.visible &= len(tasks) > 1
         if executor is None:
-            for result in overlapped(function, tasks, depth=MAX_THREADS if overlap else 1):
+            for result in overlapped(function, tasks, depth=MAX_THREADS if overlap else 1, work=_WORK):
                 yield result
                 progress.advance()
             return

@@ -91,7 +91,7 @@ class Record:
     stored_key
         What the front must start with. It is empty unless the record lies after its own key.
     header_crc
-        The front's checksum in the index. None if the record was made from the held bytes.
+        The front's checksum in the index. None if the record has just been made from the held bytes.
     discard_index
         Called if the record is not where the index says.
     """
@@ -221,13 +221,13 @@ class Record:
         if not codec.has_meta:
             return {}
         spans = codec.meta_spans(nbytes, self.length, self.cols)
-        if spans is None or self._holds(nbytes):
+        if spans is not None and not spans[2]:  # The head alone.
+            buffer, pos = self._fetch(nbytes := spans[0])
+        elif spans is None or self._holds(nbytes):
             buffer, pos = self._fetch(nbytes)
-        elif spans[2]:
+        else:
             buffer, pos = self._fetch_spans(spans)
             nbytes = len(buffer) - pos
-        else:
-            buffer, pos = self._fetch(nbytes := spans[0])
         try:
             return codec.meta(buffer, pos, nbytes, self.length, self.cols)
         except Damage as damage:
@@ -252,9 +252,10 @@ class Record:
             )
 
     def _check(self, front: bytes | bytearray) -> None:
-        """Hold the front, as it has just been read, against the one that the record was made from."""
-        expected = self.checksum if self.header_crc is None else self.header_crc
-        if crc32(front) != expected or not front.startswith(self.stored_key):
+        """Hold the front, as it has just been read, against the index."""
+        if (crc := self.header_crc) is not None and (
+            crc32(front) != crc or not front.startswith(self.stored_key)
+        ):
             self.source.check()
             if self.discard_index is not None:
                 self.discard_index()
@@ -271,10 +272,9 @@ class Record:
         (buffer, base), offset, key_distance = self.held, self.offset, self.key_distance
         if offset + nbytes > base + len(buffer) or offset - key_distance < base:
             buffer, base = self.source.window(offset - key_distance, offset + nbytes)
-        elif self.header_crc is None:
-            return buffer, offset - base
         pos = offset - base
-        self._check(buffer[pos - key_distance : pos + self.codec.head])
+        if self.header_crc is not None:
+            self._check(buffer[pos - key_distance : pos + self.codec.head])
         return buffer, pos
 
     def _fetch_spans(self, spans: Spans) -> tuple[Buffer, int]:
@@ -285,10 +285,11 @@ class Record:
             buffer = source.read(offset - key_distance, offset + head)
             buffer += source.read(offset + first, offset + first + length) if length else b""
         else:
-            starts, sizes = np.arange(-1, count) * stride + (offset + first), np.full(count + 1, length)
-            starts[0], sizes[0] = offset - key_distance, key_distance + head
-            joined = bytearray(key_distance + head + count * length)
-            source.read_many(starts, sizes, joined, np.cumsum(sizes) - sizes)
+            steps, front = np.arange(-1, count), key_distance + head
+            starts, positions = steps * stride + (offset + first), steps * length + front
+            sizes = np.full(count + 1, length)
+            starts[0], positions[0], sizes[0] = offset - key_distance, 0, front
+            source.read_many(starts, sizes, joined := bytearray(front + count * length), positions)
             buffer = bytes(joined)
         self._check(buffer[: key_distance + self.codec.head])
         return buffer, key_distance
@@ -299,7 +300,7 @@ class Record:
         The head of a record and the bytes of some of its rows, joined, are a smaller record of the same codec.
         """
         nbytes = self.nbytes
-        is_worth_cutting = nbytes > SMALL_RECORD and not self._holds(nbytes)
+        is_worth_cutting = nbytes > SMALL_RECORD and (self.held is NOTHING or not self._holds(nbytes))
         if is_worth_cutting and (spans := self.codec.spans(nbytes, self.length, self.cols, start, stop)):
             head, first, length, _, count = spans
             if self.source.is_remote and self.codec.is_plain:
@@ -315,21 +316,21 @@ class Record:
             if nbytes - count * length > count * self.source.near:
                 buffer, pos = self._fetch_spans(spans)
                 return buffer, pos, len(buffer) - pos, stop - start, 0
-        return *self._fetch(nbytes), nbytes, self.length, start
+        buffer, pos = self._fetch(nbytes)
+        return buffer, pos, nbytes, self.length, start
 
     def _read_straight_into(self, out: np.ndarray, start: int) -> None:
         source, offset = self.source, self.offset
         front_start, values_start = offset - self.key_distance, offset + self.codec.head
-        front = bytearray(values_start - front_start)
-        if start:
-            first = values_start + start * out.itemsize * math.prod(out.shape[1:])
+        if start or self.header_crc is None:
+            first = values_start + (start and start * out.itemsize * math.prod(out.shape[1:]))
             source.read_into(first, first + out.nbytes, [out])
-            if source.is_remote:  # As in `_fetch_rows`.
-                return
-            source.read_into(front_start, values_start, [front])
+            if self.header_crc is not None and not source.is_remote:  # As in `_fetch_rows`.
+                self._check(source.read(front_start, values_start))
         else:
+            front = bytearray(values_start - front_start)
             source.read_into(front_start, values_start + out.nbytes, [front, out])
-        self._check(front)
+            self._check(front)
 
     def _prepare_view(self, mapped: Buffer, start: int, stop: int) -> None:
         """Check the record, and have the view's pages fetched, since a page fault reads far more than it needs."""

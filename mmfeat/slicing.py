@@ -22,7 +22,7 @@ def _narrow(index: Any, size: int, axis: int) -> tuple[int, int, Any] | None:
     if type(index) is slice:
         start, stop, step = index.indices(size)
         if step == 1:
-            return start, max(start, stop), _ALL
+            return start, stop if stop > start else start, _ALL
         chosen = range(start, stop, step)
         if not chosen:
             return 0, 0, _ALL
@@ -71,10 +71,10 @@ def select(record: Readable, index: tuple[Any, ...]) -> Value:
     """`value[index]`, touching only the rows and, where that saves work, the columns that it needs."""
     if not index:
         return record.read(0, record.length)
-    stored, shape = record.stored, record.shape
-    if not (record.is_array or stored.codec.by_rows):
+    stored = record.stored
+    if not (stored.codec.by_rows or record.is_array):
         raise UsageError(f"{record.key!r} is a {stored.codec.name} record, which has no rows to slice")
-    rows = _narrow(index[0], shape[0], 0) if shape else None
+    rows = _narrow(index[0], record.length, 0) if record.shape else None
     if rows is None:
         return frozen(sliced(record.read(0, record.length), index))
     start, stop, first = rows

@@ -17,7 +17,7 @@ from .formats.kaldi.matrix import Compressed
 from .formats.listing import decode_key, encode_key
 from .handles import Info, LazyArray
 from .indexing.index import Index
-from .indexing.table import MANY_KEYS, Entry, Rows, Table
+from .indexing.table import MANY_KEYS, Rows
 from .locator import Locator, Recipe
 from .options import Options, Path
 from .outputs import read_array
@@ -106,7 +106,13 @@ class Store(Mapping[str, Value]):
             yield from self.index.whole().names(rows)
 
     def __contains__(self, key: object) -> bool:
-        return self._find(key) is not None
+        index = self.index
+        try:
+            name = encode_key(key)  # type: ignore[arg-type]
+        except (AttributeError, UnicodeError):
+            return False
+        found = index.for_key(name).find(name)
+        return found is not None and (self._subset is None or found[0] in self._subset)
 
     def key_at(self, position: int) -> str:
         """The key at a position in iteration order; negative positions count from the end."""
@@ -123,7 +129,7 @@ class Store(Mapping[str, Value]):
         return record.read(0, record.length)
 
     def get(self, key: Any, default: Any = None) -> Value:
-        return default if self._find(key) is None else self[key]
+        return self[key] if key in self else default  # noqa: SIM401
 
     def lazy(self, key: str) -> LazyArray:
         """An array-like with `shape`, `dtype` and `len`, which reads only what it is indexed with."""
@@ -343,20 +349,6 @@ class Store(Mapping[str, Value]):
             return shapes_of_all(self.locator)
         return shapes_of(self.locator, self._subset.array())
 
-    def _find(self, key: Any) -> tuple[Table, int, Entry, bytes] | None:
-        try:
-            name = key.encode("utf-8", "surrogateescape")
-        except (AttributeError, UnicodeError):
-            return None
-        index = (self._locator or self.locator).index
-        table = index.table
-        if table.recheck.is_due():
-            table = index.for_key(name)
-        found = table.find(name)
-        if found is None or (self._subset is not None and found[0] not in self._subset):
-            return None
-        return table, found[0], found[1], name
-
     def _transformed(self, record: Readable) -> Readable:
         for transform in self.transforms:
             record = transform.apply(record)
@@ -364,10 +356,18 @@ class Store(Mapping[str, Value]):
 
     def record(self, key: str, keep: bool = False) -> Readable:
         """The key's record, located and not yet read. `keep` is for one that may be read much later."""
-        if (found := self._find(key)) is None:
+        locator = self._locator or self.locator
+        try:
+            name = key.encode("utf-8", "surrogateescape")
+        except (AttributeError, UnicodeError):
+            raise self.missing([key]) from None
+        table = locator.index.table
+        if table.recheck.is_due():
+            table = locator.index.for_key(name)
+        row, entry = table.find(name) or (0, None)
+        if entry is None or (self._subset is not None and row not in self._subset):
             raise self.missing([key])
-        table, row, entry, name = found
-        record = (self._locator or self.locator).locate(table, row, entry, key, name, NOTHING, keep)
+        record = locator.locate(table, row, entry, key, name, NOTHING, keep)
         return self._transformed(record) if self.transforms else record
 
     def rows_of(self, keys: Iterable[str], many: int = MANY_KEYS) -> np.ndarray:

@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ..errors import Error, Message
 from .arguments import parse_arguments
 
@@ -36,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Looking for cycles among numba's many objects, as it loads and again on exit, takes a sixth of a second.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # Once it has freed so large a block, glibc keeps the memory of each record for the next.
+    np.empty(30 << 20, np.uint8)
     args = parse_arguments(sys.argv[1:] if argv is None else argv)
     earlier_handler = signal.signal(signal.SIGTERM, _terminate)
     try:

@@ -129,6 +129,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         sub.set_defaults(run=run)
+        if argv and argv[0] != run.__name__:  # Declaring every command's options would take milliseconds.
+            return lambda *_, **__: None
         sub.add_argument("files", metavar="FILE", nargs=files or 1)
         _add_reading(sub)
         if workers:

@@ -227,8 +227,10 @@ class SoundFile(Sound, family="audio-file"):
 
 def as_kaldiio(codec: Codec, samples: np.ndarray) -> np.ndarray:
     """The samples as kaldiio gives them: as stored for a bare wave of 8 or 16 bits, else from -1 to 1."""
-    if isinstance(codec, Wave | RescaledWave) and not codec.is_embedded and samples.dtype.kind == "i":
-        return samples if isinstance(codec, Wave) else ((samples >> 8) + 128).astype(np.uint8)
+    if isinstance(codec, Wave) and not codec.is_embedded:
+        return samples
+    if isinstance(codec, RescaledWave) and not codec.is_embedded and samples.dtype.kind == "i":
+        return ((samples >> 8) + 128).astype(np.uint8)
     return np.multiply(samples, 1 / _FULL_SCALE, dtype=np.float64)
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ..errors import UsageError, either
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
 def numeric(value: object) -> np.ndarray:

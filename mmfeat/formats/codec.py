@@ -196,7 +196,7 @@ class Dense(Codec, family="dense"):
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
         ndim = self.ndim
-        shape = (stop - start, cols, *self.inner) if ndim > 1 else (stop - start,) if ndim else ()
+        shape = stop - start if ndim == 1 else (stop - start, cols) + self.inner if ndim else ()  # noqa: RUF005
         return view(buffer, pos + self.head + start * cols * self.item_nbytes, shape, self.dtype)
 
     def fits(self, nbytes: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:

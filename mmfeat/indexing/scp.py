@@ -35,7 +35,7 @@ from .table import AFTER_OFFSET, BEFORE_KEY, Entry, record_of
 SMALL_ARCHIVE = 16 << 20
 """An archive below this size is simply scanned when in any doubt."""
 
-_MATRIX_HEADER = 32
+_MATRIX_HEADER, _VECTOR_HEADER = 32, matrix.MARKED[b"FV "].head
 _MAY_START_RECORD = re.compile(rb"\s|.(?:\0|RIF| \[|NPY|AUDI)", re.DOTALL)
 _MATRICES = {matrix.MARKER + token: codec for token, codec in matrix.MARKED.items()}
 _USUAL_KEY_BYTES = bytes(byte for byte in range(128) if chr(byte).isalnum()) + b"-_"
@@ -43,7 +43,10 @@ _USUAL_KEY_BYTES = bytes(byte for byte in range(128) if chr(byte).isalnum()) + b
 
 def key_byte_flags(key_bytes: bytes) -> bytes:
     """For each byte, whether it could be part of a key rather than the end of the record before it."""
-    return bytes(byte in key_bytes for byte in range(256))
+    flags = bytearray(256)
+    for byte in key_bytes:
+        flags[byte] = True
+    return bytes(flags)
 
 
 class Judge:
@@ -57,6 +60,7 @@ class Judge:
         self.source, self._options, self._discard_index = source, options, discard_index
         self._trusts_offsets, self._kind = options.renamed, options.kind
         self._matrices = {} if options.format else _MATRICES
+        self._vectors: dict[bytes, tuple[Codec, int, int, int]] = {}
         self._own_index: Index | None = None
 
     def release(self) -> None:
@@ -77,7 +81,7 @@ class Judge:
                 if offset > size:
                     raise self._stale(key, offset, f"the file has only {size} bytes")
                 return self._whole_file(label, key)
-            key_distance = len(key) + 1 if key else 0
+            key_distance, stored_key = len(key) + 1 if key else 0, key
             start = offset - key_distance - BEFORE_KEY
             start = start if start > 0 else 0
             buffer, base = held
@@ -87,18 +91,20 @@ class Judge:
             pos = offset - base
             if key:
                 front = pos - key_distance
-                has_own_key = (
-                    offset >= key_distance and buffer[front : pos - 1] == key and buffer[pos - 1] in b" \t"
-                )
-                if has_own_key and offset > key_distance and self._is_key_byte[buffer[front - 1]]:
+                has_own_key = front >= 0 and buffer[front : pos - 1] == key and buffer[pos - 1] in b" \t"
+                if has_own_key and front and self._is_key_byte[buffer[front - 1]]:
                     # What looks like the key may be only the end of a longer one.
                     has_own_key = self._trusts_offsets or self._is_whole_key(held, key, offset, row)
                 if not has_own_key:
                     if not self._trusts_offsets:
                         return self._ask_archive(label, key, offset, held)
-                    key_distance = 0
-            if codec := self._matrices.get(buffer[pos : pos + 5]):
-                codec, nbytes, rows, cols = matrix.parse(codec, buffer, pos, len(buffer))
+                    key_distance, stored_key = 0, b""
+            if known := self._vectors.get(header := buffer[pos : pos + _VECTOR_HEADER]):
+                codec, nbytes, rows, cols = known
+            elif marked := self._matrices.get(header[:5]):
+                codec, nbytes, rows, cols = matrix.parse(marked, buffer, pos, len(buffer))
+                if codec.head == _VECTOR_HEADER:  # Embeddings all have one header, so it is parsed once.
+                    self._vectors = {header: (codec, nbytes, rows, cols)}
             elif layout := self._parse(held, key, offset, has_own_key=key_distance > 0):
                 codec, nbytes, rows, cols = layout
                 held = source.window_from(held, start, offset + codec.head)
@@ -108,7 +114,6 @@ class Judge:
                 raise Truncated(nbytes, size - offset)
         except Damage as damage:
             raise damage.at(source.path, max(offset, 0), decode_key(key) if key else None) from None
-        stored_key = key if key_distance else b""
         return Record(
             label,
             source,

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -85,6 +86,8 @@ class Pieces:
             extents[name] = size, nbytes
             size += nbytes + len(_padding(nbytes))
         self._extents = extents
+        # A small body is put together once, rather than for each pass over it.
+        self._joined = b"".join(self._parts()) if size < whole.MAP_FROM else None
         self._checksums = np.fromiter(_block_checksums(self._body()), "<u4").tobytes()
         text = json.dumps(header._replace(sections=extents, body=size)._asdict()).encode()
         text += b" " * len(_padding(_PREAMBLE.size + len(text)))
@@ -93,7 +96,10 @@ class Pieces:
         self.digest = zlib.crc32(self._checksums, zlib.crc32(self._front))
         """What `Sidecar.digest` will give."""
 
-    def _body(self) -> Iterator[memoryview]:
+    def _body(self) -> Iterable[memoryview]:
+        return self._parts() if self._joined is None else [memoryview(self._joined)]
+
+    def _parts(self) -> Iterator[memoryview]:
         for name, section in self._sections.items():
             yield from _parts_of(section)
             yield memoryview(_padding(self._extents[name][1]))
@@ -208,6 +214,7 @@ def companion_name(name: str, tag: str) -> str:
     return f"{name.removesuffix(SUFFIX)}.{tag}{SUFFIX}"
 
 
+@functools.lru_cache(256)
 def _elsewhere(folder: str, name: str) -> str:
     """One folder serves every corpus, so the file's name carries a digest of the whole path."""
     import hashlib

@@ -31,7 +31,7 @@ Rows = range | np.ndarray
 """Numbers of rows of a table."""
 
 _ROW = struct.Struct("<5q3I2H")
-_ROW_SIZE = _ROW.size
+_ROW_SIZE, _unpack_row = _ROW.size, _ROW.unpack_from
 _RECHECK = 500e-6
 MANY_KEYS = 64
 """Fewer keys than this are not worth loading numba for."""
@@ -226,10 +226,11 @@ class Table:
         """The key's row and its entry."""
         buffer, slot = self._buffer, crc32(key) >> self._shift
         while number := self._slots[slot]:
-            entry: Entry = _new(Entry, _ROW.unpack_from(buffer, self._rows_at + (number - 1) * _ROW_SIZE))
+            row = number - 1
+            entry: Entry = _new(Entry, _unpack_row(buffer, self._rows_at + row * _ROW_SIZE))
             start = self._keys_at + entry.key_start
             if buffer[start : start + entry.key_nbytes] == key:
-                return number - 1, entry
+                return row, entry
             slot += 1
         return None
 
@@ -243,7 +244,7 @@ class Table:
         return out if kernels.load("lookup").find_many(wanted, *table, out) else None
 
     def entry(self, row: int) -> Entry:
-        return _new(Entry, _ROW.unpack_from(self._buffer, self._rows_at + row * _ROW_SIZE))
+        return _new(Entry, _unpack_row(self._buffer, self._rows_at + row * _ROW_SIZE))
 
     def likely_size(self, row: int, entry: Entry) -> int:
         """The record's size. An unresolved line's ends before the next line's, if that is near; otherwise 0."""

@@ -17,18 +17,17 @@ from ..formats.listing import encode_key
 from ..locations import read_at
 from ..opening import open_temporary, open_with, segmented
 from ..options import make_options
-from ..record import Readable, Value, writable
+from ..record import Readable, Record, Value
 from ..store import Store
 from ..streaming import for_one_pass, is_stream, values_of
 from .files import check_endian, open_like_kaldi, parse_specifier
 from .utils import seekable
 
 
-def _as_kaldiio(record: Readable, value: Value) -> Value:
-    stored = record.stored
+def _as_kaldiio(stored: Record, value: Value) -> Value:
     codec = stored.codec
     if codec.is_audio:
-        return stored.meta()["rate"], audio.as_kaldiio(codec, writable(value))
+        return stored.meta()["rate"], audio.as_kaldiio(codec, value)
     if codec.kind in WORD_KINDS:
         raise FormatError(
             f"{stored.source.path}: {stored.key!r} at byte {stored.offset} is followed by words, not by an array; "
@@ -41,8 +40,8 @@ def _as_kaldiio(record: Readable, value: Value) -> Value:
 
 
 def _value(record: Readable) -> Value:
-    value, codec = record.read(0, record.length, True), record.stored.codec
-    return _as_kaldiio(record, value) if codec.is_audio or codec.is_text else value
+    value, stored = record.read(0, record.length, True), record.stored
+    return _as_kaldiio(stored, value) if stored.codec.is_audio or stored.codec.is_text else value
 
 
 def load_mat(

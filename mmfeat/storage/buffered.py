@@ -9,7 +9,7 @@ from .source import PAGE, Cursor, Source, Window
 from .timing import WaitTimer
 
 _PIECE = 1 << 20
-_PIECES_IN_FLIGHT = 16
+_PIECES_IN_FLIGHT, _PIECES_AT_ONCE = 16, 4
 # Where a request waits, it is quicker to read through a record than to skip it, up to as many bytes as
 # this rate brings in that time.
 _BYTES_PER_SECOND = 500e6
@@ -72,10 +72,13 @@ class Buffered(Source):
         source, end = self._source, self._base + len(self._buffer)
         if self._pieces is None:
             end = max(start, end)
+            # The kernel overlaps the requests of one read of a few pieces, more cheaply than threads do.
+            is_short = source.size - end <= _PIECES_AT_ONCE * _PIECE and not source.is_remote
+            step = _PIECES_AT_ONCE * _PIECE if is_short else _PIECE
             self._pieces = overlapped(
-                lambda at: source.read(at, min(source.size, at + _PIECE)),
-                range(end, source.size, _PIECE),
-                at_once=True,
+                lambda at: source.read(at, min(source.size, at + step)),
+                range(end, source.size, step),
+                at_once=not is_short,
                 depth=_PIECES_IN_FLIGHT,
             )
         kept = [memoryview(self._buffer)[start - self._base :]] if start < end else []

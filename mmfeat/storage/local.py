@@ -22,8 +22,8 @@ from .version import Version, changed, confirm, identify, open_file, stamp_of
 
 # A tight loop over views checks its file every so often: less than it takes to empty or rewrite one of its size.
 _MIN_RECHECK, _RECHECK_PER_BYTE, _MAX_RECHECK = 25e-6, 1e-12, 500e-6
-# The kernel cuts a longer request to prefetch down to the device's own size.
-_PREFETCH_STEP = 1 << 20
+# The kernel cuts a request to prefetch down to the device's own size, which may be as small as this.
+_PREFETCH_STEP = 1 << 17
 # Fewer ranges than this are not worth loading numba for.
 _MANY_RANGES = 8
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)

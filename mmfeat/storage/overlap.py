@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 MAX_THREADS = 64
 MAX_BYTES_IN_FLIGHT = 64 << 20
+_LEAST_DEPTH = 20
 _IDLE_SECONDS = 2
 
 
@@ -122,6 +123,7 @@ def overlapped(
     at_once: bool = False,
     nbytes: Callable[[Task], int] | None = None,
     depth: int = MAX_THREADS,
+    work: float = 0,
 ) -> Generator[Result, None, None]:
     """`map(function, tasks)`, on this thread until a task has waited for storage, and then on many.
 
@@ -135,6 +137,9 @@ def overlapped(
         How many bytes a task reads, to bound those in flight.
     depth
         The most tasks in flight.
+    work
+        The seconds of Python in a task, if they are many. More threads than can fill a task's wait with
+        their work would only queue for the interpreter.
     """
     remaining = iter(tasks)
     if not at_once or depth == 1:
@@ -145,6 +150,7 @@ def overlapped(
             waited = timer.is_late() and timer.waited(nbytes(task) if nbytes else 0)
             yield result
             if waited and depth > 1:
+                depth = min(depth, max(_LEAST_DEPTH, int(waited / work))) if work else depth
                 break
         else:
             return

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import gzip
 import io
 import signal
 import zlib
 from collections.abc import Iterator
+from gzip import BadGzipFile
 from typing import IO, Any
 
 import numpy as np
@@ -98,7 +98,7 @@ class PipeSource(Source):
             raise self._failure
         try:
             return read(wanted)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except (EOFError, zlib.error, BadGzipFile) as error:
             self._failure = FormatError(f"{self.path}: the gzip stream is damaged after byte {at}: {error}")
             raise self._failure from None
         except Error:

@@ -27,7 +27,7 @@ _MATRIX_SIZES = struct.Struct("<BiBi")
 _VECTOR_SIZE = struct.Struct("<Bi")
 _COMPRESSED_HEADER = struct.Struct("<ffii")
 _new = tuple.__new__  # A named tuple's own constructor takes as long as the rest of `parse`.
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 
 
 class Plain(Dense, family="kaldi"):
@@ -68,7 +68,7 @@ class Compressed(Codec, family="compressed"):
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
         out = np.empty((stop - start, cols), _FLOAT32)
-        self.decode_block(buffer, pos, nbytes, rows, cols, start, 0, out)
+        self._decode_into(out, buffer, pos, rows, cols, start, 0)
         return out
 
     def decode_block(
@@ -82,19 +82,22 @@ class Compressed(Codec, family="compressed"):
         left: int,
         out: np.ndarray,
     ) -> None:
+        if out.dtype == _FLOAT32 and out.flags.carray:
+            return self._decode_into(out, buffer, pos, rows, cols, start, left)
+        self._decode_into(values := np.empty(out.shape, _FLOAT32), buffer, pos, rows, cols, start, left)
+        return np.copyto(out, values, "same_kind")
+
+    def _decode_into(
+        self, out: np.ndarray, buffer: Buffer, pos: int, rows: int, cols: int, start: int, left: int
+    ) -> None:
         height, width = out.shape
         if not (height and width):
             return
         fits = 0 <= start <= rows - height and 0 <= left <= cols - width
         if not fits or not 16 - self.head <= pos <= len(buffer) - self.size(rows, cols):
             raise Damage("does not have the size that its index gives")
-        flags = out.flags
-        direct = out.dtype == _FLOAT32 and flags.c_contiguous and flags.aligned
-        target = out if direct else np.empty(out.shape, _FLOAT32)
-        data = np.frombuffer(buffer, np.uint8)
-        kernels.load("decode").decode(self.form, data, pos + self.head - 16, rows, cols, start, left, target)
-        if not direct:
-            np.copyto(out, target, "same_kind")
+        data = np.frombuffer(buffer, _BYTE)
+        kernels.load("decode").decode(self.form, data, pos + self.head - 16, rows, cols, start, left, out)
 
     def fits(self, nbytes: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         return self.size(1.0 * rows, cols) <= nbytes

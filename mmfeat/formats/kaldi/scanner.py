@@ -57,6 +57,9 @@ class Scanner:
                 continue
             wanted = runs.BYTES if layout.nbytes < runs.SMALL and not self._stream else 0
             buffer, base = self._source.ahead(self.pos, wanted)
+            if len(buffer) - (self.pos - base) < runs.WORTHWHILE * layout.nbytes and not self._stream:
+                streak = -_PAUSE
+                continue
             run = finder.find(buffer, base, self.pos - base, layout)
             if len(run) < runs.WORTHWHILE:
                 streak = -_PAUSE
