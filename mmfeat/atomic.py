@@ -13,6 +13,8 @@ from .errors import Error, file_error
 
 _ACL = "system.posix_acl_access"
 _HAS_ACLS = hasattr(os, "getxattr")
+# The kernel takes a megabyte at a time an eighth faster than it takes single records.
+_BUFFER = 1 << 20
 
 
 class Access(NamedTuple):
@@ -147,7 +149,9 @@ def replacing(
     try:
         with writing_errors(path):
             models = accesses_of([path] if like is None else like)
-            with NewFile(io.FileIO(scratch, "w", opener=lambda name, _: create(name, models))) as file:
+            with NewFile(
+                io.FileIO(scratch, "w", opener=lambda name, _: create(name, models)), _BUFFER
+            ) as file:
                 yield file
             if if_absent:
                 file.published = _name_if_free(scratch, path)

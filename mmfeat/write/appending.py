@@ -9,6 +9,7 @@ from typing import IO
 
 import numpy as np
 
+from ..atomic import NewFile
 from ..formats.codec import Layout
 
 Piece = bytes | bytearray | memoryview | np.ndarray
@@ -16,6 +17,7 @@ Piece = bytes | bytearray | memoryview | np.ndarray
 
 # One write of a copy that is still in the processor's cache is quicker than several.
 _JOIN_BELOW = 1 << 20
+_JOIN_BELOW_IF_BUFFERED = 1 << 14
 
 
 class Appender:
@@ -29,6 +31,8 @@ class Appender:
         self.size = size
         self.is_torn = False
         self._is_raw = isinstance(file, io.FileIO)
+        # Only our own files are known to have a large buffer, which joins the pieces itself.
+        self._join_below = _JOIN_BELOW_IF_BUFFERED if isinstance(file, NewFile) else _JOIN_BELOW
 
     def append(self, pieces: Sequence[Piece], nbytes: int) -> None:
         """If this fails, `size` is as it was and the file `is_torn`: a part of the bytes may be in it."""
@@ -39,7 +43,7 @@ class Appender:
                 rest = memoryview(b"".join(pieces))[done:]  # type: ignore[arg-type]
                 while rest:
                     rest = rest[os.write(self.file.fileno(), rest) :]
-        elif nbytes < _JOIN_BELOW:
+        elif nbytes < self._join_below:
             self.file.write(b"".join(pieces))  # type: ignore[arg-type]
         else:
             self.file.writelines(pieces)  # type: ignore[arg-type]
