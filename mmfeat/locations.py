@@ -23,29 +23,36 @@ from .storage.storages import LOCAL
 from .transforms.ranges import with_range
 from .urls import is_url
 
+Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
 @functools.lru_cache(MAX_OPEN)
-def _judge_of_file(path: str) -> Judge:
+def _judge_of(path: str) -> Judge:
     options = make_options()
     return Judge(open_target(absolute(path, "/"), None, options), options)
 
 
-def _judge_of(path: str, allow_pipes: bool | None) -> Judge:
-    """A file's judge is kept for the next call."""
-    if path.endswith("|"):
-        options = make_options(allow_pipes=allow_pipes)
-        if not options.allow_pipes:  # Locations usually come from files.
-            raise forbidden_command(repr(path))
-        return Judge(run_command(path[:-1].rstrip(), None), options)
-    if path.startswith("/"):
-        return _judge_of_file(path)
-    if is_url(path):  # It is opened afresh each time, since only a request would show a new version.
-        options = make_options()
-        url = permitted_url(path, "a location", allow_remote=options.allow_remote)
-        return Judge(open_target(url, None, options), options)
-    return _judge_of_file(f"{os.getcwd()}/{path}")
+def _with_judge(path: str, use: Callable[[Judge, Task], Result], task: Task) -> Result:
+    if not path.startswith("/"):
+        if is_url(path):  # It is opened afresh each time, since only a request would show a new version.
+            options = make_options()
+            url = permitted_url(path, "a location", allow_remote=options.allow_remote)
+            return use(Judge(open_target(url, None, options), options), task)
+        path = f"{os.getcwd()}/{path}"
+    try:
+        return use(_judge_of(path), task)
+    except StaleIndexError:  # A location names a file and no version of it, so a new one is simply opened.
+        _judge_of.cache_clear()
+        return use(_judge_of(path), task)
+
+
+def _read(
+    judge: Judge, task: tuple[Callable[[Readable], Result], str, bytes, int, list[int] | None]
+) -> Result:
+    read, label, key, offset, bounds = task
+    record = judge.follow(label, key, offset)
+    return read(record if bounds is None else with_range(record, bounds))
 
 
 def _without_range(location: str) -> tuple[str, list[int]]:
@@ -67,26 +74,16 @@ def read_at(
     if location[-1:] == "]" and not LOCAL.exists(location):
         place, bounds = _without_range(location)
     path, _, digits = place.rpartition(":")
-    if not (path and digits.isdecimal()):
-        path, digits = place, "0"
-    may_be_old = True
-    while True:
-        try:
-            judge = _judge_of(path, allow_pipes)
-            record = judge.follow(key or location, encode_key(key) if key else b"", int(digits))
-            return read(record if bounds is None else with_range(record, bounds))
-        except StaleIndexError:
-            if not may_be_old:
-                raise
-        # A location names a file and no version of it, so a new one is simply opened.
-        _judge_of_file.cache_clear()
-        may_be_old = False
+    path, offset = (path, int(digits)) if path and digits.isdecimal() else (place, 0)
+    task = read, key or location, encode_key(key) if key else b"", offset, bounds
+    if place[-1:] != "|":
+        return _with_judge(path, _read, task)
+    options = make_options(allow_pipes=allow_pipes)
+    if not options.allow_pipes:  # Locations usually come from files.
+        raise forbidden_command(repr(path))
+    return _read(Judge(run_command(path[:-1].rstrip(), None), options), task)
 
 
 def read_file(path: str, read: Callable[[Source], Result]) -> Result:
     """`read(source)` of a file, which stays open for the next call."""
-    try:
-        return read(_judge_of(path, False).source)
-    except StaleIndexError:
-        _judge_of_file.cache_clear()
-        return read(_judge_of(path, False).source)
+    return _with_judge(path, lambda judge, _: read(judge.source), None)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from .errors import UsageError, kept_warnings, warn
+from .errors import Message, UsageError, kept_warnings, warn
 from .progress import Progress
 from .storage.overlap import MAX_THREADS, overlapped
 
@@ -19,18 +19,22 @@ Result = TypeVar("Result")
 
 _DEFAULT_THREADS = 4
 _MAX_SUBMITTED = 1024
-# The seconds that indexing a small file takes, when threads compete.
+# The seconds that the interpreter spends on indexing a small file, while threads compete for it.
 _WORK = 1.5e-3
 
 _threads: int | None = None
 
 
 def _run_all(function: Callable[[Task], Result], tasks: Sequence[Task]) -> tuple[list[Result], list[str]]:
-    """The results, and the warnings."""
+    """The results, and the warnings. If a task fails, they become notes of its error."""
     kept: list[str] = []
     token = kept_warnings.set(kept)
     try:
         return [function(task) for task in tasks], kept
+    except Exception as error:
+        for message in kept:
+            error.add_note(f"Warning: {Message(message)}")
+        raise
     finally:
         kept_warnings.reset(token)
 

@@ -91,7 +91,8 @@ class Record:
     stored_key
         What the front must start with. It is empty unless the record lies after its own key.
     header_crc
-        The front's checksum in the index. None if the record has just been made from the held bytes.
+        The front's checksum in the index. None if there is no index to hold it against, as for a pipe's record or
+        a line that has just been followed. Such a record must hold its front if it is to be kept.
     discard_index
         Called if the record is not where the index says.
     """
@@ -146,7 +147,7 @@ class Record:
 
     def _holds(self, nbytes: int) -> bool:
         buffer, base = self.held
-        return base <= self.offset - self.key_distance and self.offset + nbytes <= base + len(buffer)
+        return self.offset + nbytes <= base + len(buffer) and base <= self.offset - self.key_distance
 
     @property
     def layout(self) -> Layout:
@@ -203,7 +204,7 @@ class Record:
             and codec.is_native
             and out.dtype == codec.dtype
             and (codec.ndim < 2 or out.shape[1] == self.cols)
-            and (self.held is NOTHING or not self._holds(nbytes))
+            and not self._holds(nbytes)
         ):
             return self._read_straight_into(out, start)
         if count == rows:
@@ -300,7 +301,7 @@ class Record:
         The head of a record and the bytes of some of its rows, joined, are a smaller record of the same codec.
         """
         nbytes = self.nbytes
-        is_worth_cutting = nbytes > SMALL_RECORD and (self.held is NOTHING or not self._holds(nbytes))
+        is_worth_cutting = nbytes > SMALL_RECORD and not self._holds(nbytes)
         if is_worth_cutting and (spans := self.codec.spans(nbytes, self.length, self.cols, start, stop)):
             head, first, length, _, count = spans
             if self.source.is_remote and self.codec.is_plain:
@@ -323,9 +324,10 @@ class Record:
         source, offset = self.source, self.offset
         front_start, values_start = offset - self.key_distance, offset + self.codec.head
         if start or self.header_crc is None:
-            first = values_start + (start and start * out.itemsize * math.prod(out.shape[1:]))
+            first = values_start + start * out.itemsize * math.prod(out.shape[1:]) if start else values_start
             source.read_into(first, first + out.nbytes, [out])
-            if self.header_crc is not None and not source.is_remote:  # As in `_fetch_rows`.
+            # A response shows the object's version, so a remote header is not worth a request.
+            if self.header_crc is not None and not source.is_remote:
                 self._check(source.read(front_start, values_start))
         else:
             front = bytearray(values_start - front_start)

@@ -92,7 +92,7 @@ class _Relaying(http.server.BaseHTTPRequestHandler):
 
     def relay(self):
         relay = self.server
-        fault = next(relay.faults, None)
+        fault = 403 if relay.refused and self.path.endswith(relay.refused) else next(relay.faults, None)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if fault == "stall":
             relay.stopping.wait()
@@ -139,7 +139,7 @@ class Relay(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Relaying)
         self.upstream, self.url = upstream, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.faults, self.hidden_headers, self.is_read_only = [], iter(()), (), False
-        self.stopping = threading.Event()
+        self.stopping, self.refused = threading.Event(), None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def handle_error(self, request, address):

@@ -498,6 +498,9 @@ def test_the_commands_read_keys_and_a_frame_shift_from_urls(web, capfdbinary):
     assert not main(["info", f"{web.url}/data/feats.scp", "--json"])
     hours = sum(map(len, ARRAYS.values())) * 0.03 / 3600
     assert json.loads(capfdbinary.readouterr().out)["hours"] == pytest.approx(hours)
+    web.relay.refused = "frame_shift"
+    assert not main(["info", f"{web.url}/data/feats.scp", "--json"])
+    assert json.loads(capfdbinary.readouterr().out)["hours"] == pytest.approx(hours / 3)
 
 
 def test_a_server_that_stalls(site, monkeypatch):

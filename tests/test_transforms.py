@@ -331,7 +331,11 @@ def test_an_empty_list_from_a_function_is_of_labels(kaldi):
 
 @pytest.mark.parametrize(
     ("name", "symbols", "ids"),
-    [("labels.txt", {"x": -1, "y": 0}, [-1, 0]), ("train_spk2utt", {"x": 1001, "y": 1002}, [0, 1])],
+    [
+        ("labels.txt", {"x": -1, "y": 0}, [-1, 0]),
+        ("train_spk2utt", {"x": 1001, "y": 1002}, [0, 1]),
+        ("spk2id", {"x": 5, "y": 3}, [5, 3]),
+    ],
 )
 def test_which_files_are_symbol_tables(name, symbols, ids):
     write_table(name, symbols)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import os
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,16 +36,23 @@ def _terminate(number: int, _frame: object) -> None:
     sys.exit(128 + number)
 
 
+@contextlib.contextmanager
+def _ending_cleanly_on_kill() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate))
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     # Looking for cycles among numba's many objects, as it loads and again on exit, takes a sixth of a second.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    # Once it has freed so large a block, glibc keeps the memory of each record for the next.
+    # Freeing so large a block raises glibc's mmap and trim thresholds, so each record reuses the last one's pages.
     np.empty(30 << 20, np.uint8)
     args = parse_arguments(sys.argv[1:] if argv is None else argv)
-    earlier_handler = signal.signal(signal.SIGTERM, _terminate)
     try:
-        with warnings.catch_warnings():
+        with _ending_cleanly_on_kill(), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             status = args.run(args) or 0
         sys.stdout.flush()
@@ -55,6 +64,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, OSError, MemoryError) as error:
         _say("error", error)
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, earlier_handler)
     return status

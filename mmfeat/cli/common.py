@@ -17,10 +17,12 @@ from .. import opening
 from ..arriving import Arriving, one_pass
 from ..errors import Error, UsageError, printable, require
 from ..formats.listing import encode_key
-from ..options import make_options
 from ..specifiers import STANDARD_STREAM, read_specifier
+from ..storage.storage_options import StorageOptions
+from ..storage.storages import Storages
 from ..store import Store
-from ..streaming import is_stream, opened
+from ..streaming import is_stream
+from ..urls import is_url
 
 _STANDARD_INPUT = {STANDARD_STREAM, "/dev/stdin", "/dev/fd/0"}
 _OPTIONS = (
@@ -78,8 +80,12 @@ def open_table(args: Namespace, path: str, **options: Any) -> Store:
 
 
 def listed_keys(args: Namespace) -> list[str]:
-    with opened(args.keys, make_options(storage_options=args.storage_options)) as file:
-        lines = io.StringIO(file.read().decode("utf-8-sig", "surrogateescape"), newline=None)
+    if is_url(path := args.keys):
+        data = Storages(StorageOptions(args.storage_options)).remote.read(path)
+    else:
+        with open(sys.stdin.fileno() if path == STANDARD_STREAM else path, "rb") as file:
+            data = file.read()
+    lines = io.StringIO(data.decode("utf-8-sig", "surrogateescape"), newline=None)
     return [line.split(None, 1)[0] for line in lines if line.strip()]
 
 

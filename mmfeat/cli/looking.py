@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import errno
 import io
 import math
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..arriving import Arriving
-from ..errors import FormatError, UsageError
+from ..errors import FileError, FormatError, UsageError
 from ..formats import manifests
 from ..formats.codec import Codec
 from ..formats.kaldi.examples import Example
@@ -28,7 +29,7 @@ from ..record import Readable
 from ..selection import CHUNK
 from ..shapes import Shapes
 from ..store import Store
-from ..urls import child_of, folder_of, without_query
+from ..urls import child_of, folder_of
 from .common import as_json, listed_keys, open_for_one_pass, open_store, require_keys, write_lines
 
 _USUAL_FRAME_SHIFT, _HTK_TIME_UNIT = 0.01, 1e-7
@@ -68,10 +69,13 @@ def _folder_frame_shift(store: Store) -> float | None:
     index = store.index
     path = child_of(folder_of(index.inputs.path(0)), "frame_shift")
     storage = index.options.storage(path)
-    # A signed URL gives no access to its neighbours.
-    is_signed = without_query(index.inputs.path(0)) != index.inputs.path(0)
-    if index.table.header.formats != ("scp",) or is_signed or not storage.is_file(path):
-        return None
+    try:
+        if index.table.header.formats != ("scp",) or not storage.is_file(path):
+            return None
+    except FileError as error:
+        if error.errno == errno.EACCES:  # Many servers say this of a file that they do not have.
+            return None
+        raise
     text = storage.open(path, None, "pread").peek(0, 100).decode("utf-8-sig", "replace")
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:

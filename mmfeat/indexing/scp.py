@@ -60,7 +60,7 @@ class Judge:
         self.source, self._options, self._discard_index = source, options, discard_index
         self._trusts_offsets, self._kind = options.renamed, options.kind
         self._matrices = {} if options.format else _MATRICES
-        self._vectors: dict[bytes, tuple[Codec, int, int, int]] = {}
+        self._last_vector: dict[bytes, tuple[Codec, int, int, int]] = {}
         self._own_index: Index | None = None
 
     def release(self) -> None:
@@ -99,12 +99,12 @@ class Judge:
                     if not self._trusts_offsets:
                         return self._ask_archive(label, key, offset, held)
                     key_distance, stored_key = 0, b""
-            if known := self._vectors.get(header := buffer[pos : pos + _VECTOR_HEADER]):
+            if known := self._last_vector.get(header := buffer[pos : pos + _VECTOR_HEADER]):
                 codec, nbytes, rows, cols = known
             elif marked := self._matrices.get(header[:5]):
                 codec, nbytes, rows, cols = matrix.parse(marked, buffer, pos, len(buffer))
                 if codec.head == _VECTOR_HEADER:  # Embeddings all have one header, so it is parsed once.
-                    self._vectors = {header: (codec, nbytes, rows, cols)}
+                    self._last_vector = {header: (codec, nbytes, rows, cols)}
             elif layout := self._parse(held, key, offset, has_own_key=key_distance > 0):
                 codec, nbytes, rows, cols = layout
                 held = source.window_from(held, start, offset + codec.head)

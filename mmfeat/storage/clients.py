@@ -218,8 +218,8 @@ class _WebClient(Client):
         )
         given = settings.get("client_kwargs", {})
         self._home = require("yarl", "remote").URL(url).origin()
-        self._callers_headers = [*settings.get("headers", {}), *given.get("headers", {})]
-        middlewares = [*given.get("middlewares", ()), self._keep_headers_at_home]
+        self._callers_headers = [*(settings.get("headers") or ()), *(given.get("headers") or ())]
+        middlewares = [*(given.get("middlewares") or ()), self._keep_headers_at_home]
         settings["client_kwargs"] = {"timeout": timeout, **given, "middlewares": middlewares}
         super().__init__(url, kind, settings, options)
 

@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 MAX_THREADS = 64
 MAX_BYTES_IN_FLIGHT = 64 << 20
+# One task's wait says little about the rest, so this many are always allowed.
 _LEAST_DEPTH = 20
 _IDLE_SECONDS = 2
 
@@ -138,8 +139,8 @@ def overlapped(
     depth
         The most tasks in flight.
     work
-        The seconds of Python in a task, if they are many. More threads than can fill a task's wait with
-        their work would only queue for the interpreter.
+        The seconds that the interpreter spends on a task. Once enough threads run to fill a task's wait with
+        the others' work, more would only queue for the interpreter.
     """
     remaining = iter(tasks)
     if not at_once or depth == 1:

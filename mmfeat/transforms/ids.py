@@ -38,7 +38,7 @@ def _read_symbols(table: Records) -> dict[str, int]:
     """A symbol table has an integer after each token. Any other table is a list of its keys."""
     lines = dict(table.read_each(lambda record: (record.key, _tokens(record))))
     ids = {token: int(rest[0]) for token, rest in lines.items() if re.fullmatch(r"-?\d+", " ".join(rest))}
-    if not ids or "spk2" in os.path.basename(table.name):
+    if not ids or "spk2utt" in os.path.basename(table.name):
         return _numbered(lines)
     if odd := next((token for token in lines if token not in ids), None):
         raise FormatError(
