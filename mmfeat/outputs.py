@@ -53,6 +53,8 @@ def read_array(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """A slice of rows as a dense array of the caller's own."""
+    if dtype is None and out is None and stop is None and not start and record.stored.codec.is_native:
+        return record.read(0, record.length, True)  # There is nothing to convert or to fit.
     if not record.is_array:
         raise UsageError(
             f"{record.key!r} is a {record.stored.codec.name} record, not an array; use store[key]"

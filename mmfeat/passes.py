@@ -14,6 +14,7 @@ from .formats.listing import decode_key
 from .indexing.table import AFTER_OFFSET, BEFORE_KEY, Entry, Rows, Table, each_entry
 from .locator import Locator
 from .record import Readable
+from .storage.gather import first_of_each_request
 from .storage.overlap import for_each, overlapped
 from .storage.source import NOTHING, Window
 
@@ -35,24 +36,21 @@ class _Chunk(NamedTuple):
     table: Table
     rows: Sequence[int]
     entries: list[Entry]
+    columns: np.ndarray
+    """The same entries as an array."""
 
     @classmethod
     def of(cls, table: Table, rows: Rows) -> _Chunk:
+        columns = table.entries(rows)
         return cls(
-            table, rows if isinstance(rows, range) else rows.tolist(), list(each_entry(table.entries(rows)))
+            table, rows if isinstance(rows, range) else rows.tolist(), list(each_entry(columns)), columns
         )
 
     def stretches(self, max_step: int, block: int) -> Iterator[slice]:
         """A stretch goes on while the next record starts at most `max_step` later, in the same `block` of the file."""
-        firsts = [
-            at
-            for at, (before, entry) in enumerate(itertools.pairwise(self.entries), 1)
-            if not 0 <= entry.offset - before.offset <= max_step
-            or entry.offset // block != before.offset // block
-            or entry.file != before.file
-            or before.offset < 0
-        ]
-        return map(slice, [0, *firsts], [*firsts, len(self.entries)])
+        offsets = self.columns["offset"]
+        firsts = first_of_each_request(offsets, offsets, max_step, block, self.columns["file"]).tolist()
+        return map(slice, firsts, [*firsts[1:], len(offsets)])
 
     def extent(self, stretch: slice) -> range:
         """The bytes that reading a stretch will ask for, as far as can be told."""
@@ -116,7 +114,7 @@ def read_in_order(
         return iter(())
     table = locator.index.whole()
     chunk, packed, locate = _Chunk.of(table, rows), table.packed_keys(rows), locator.locate
-    _, numbers, entries = chunk
+    numbers, entries = chunk.rows, chunk.entries
     keys, names = decode_key(packed).split("\0"), packed.split(b"\0")
 
     def result_at(at: int, held: Window = NOTHING) -> Result:
@@ -135,6 +133,8 @@ def read_in_order(
         if stretch.stop - stretch.start == 1:
             return (result_at(stretch.start),)
         extent, last = chunk.extent(stretch), entries[stretch.stop - 1]
+        if last.offset < 0:  # These lines all name one whole file.
+            return each_result(stretch, NOTHING)
         try:
             source = locator.archives.open(last.file)
             stop = min(extent.stop, last.offset + max_step, source.size)

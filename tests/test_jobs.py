@@ -271,3 +271,13 @@ def test_dask_equals_the_local_run_even_if_workers_are_killed(corpus):
         assert run_all(Killing(client.get_executor(pure=False)), "killed") == corpus
         assert len(list(Path().glob("killed-*"))) >= 4 and not list(Path().glob("*.partial"))
         assert main(["verify", "in/*.ark", "--scheduler", local.scheduler_address]) == 1
+
+
+def test_a_task_that_fails_keeps_its_warnings():
+    def task(number):
+        mmfeat.errors.warn(f"part {number} is odd")
+        raise mmfeat.FormatError("and damaged")
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(mmfeat.FormatError) as raised:
+        list(mmfeat.parallel.run(task, [1, 2], pool, "trying"))
+    assert raised.value.__notes__ == ["Warning: part 1 is odd"]

@@ -213,3 +213,11 @@ def test_a_lone_longer_key_among_unchanged_ones_is_no_renaming():
     set_order(archive_is_newer=False)
     with pytest.raises(mmfeat.StaleIndexError):
         mmfeat.open("a.scp")["utt10"]
+
+
+def test_vectors_that_differ_from_the_one_read_before():
+    vectors = {"a": reals(3), "b": reals(3, seed=1), "c": reals(4), "d": reals(3).astype("f8"), "e": reals(3)}
+    write_ark("a.ark", vectors, "a.scp")
+    store = mmfeat.open("a.scp")
+    for key, vector in vectors.items():
+        assert store.read(key).tolist() == vector.tolist() and store[key].dtype == vector.dtype

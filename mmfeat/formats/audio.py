@@ -78,7 +78,7 @@ class _WaveHeader(NamedTuple):
 
 
 def _is_placeholder(nbytes: int) -> bool:
-    return nbytes in _NEAR_2_GIB or nbytes in _NEAR_4_GIB
+    return nbytes >= _NEAR_2_GIB.start and (nbytes in _NEAR_2_GIB or nbytes in _NEAR_4_GIB)
 
 
 def _file_start(buffer: Buffer, pos: int) -> int:
@@ -89,9 +89,13 @@ def _file_start(buffer: Buffer, pos: int) -> int:
 def _read_header(buffer: Buffer, pos: int, end: int) -> _WaveHeader:
     start = _file_start(buffer, pos)
     if start + _USUAL_HEADER.size <= end:
-        riff, riff_nbytes, chunks, *usual, data, nbytes = _USUAL_HEADER.unpack_from(buffer, start)
+        usual = _USUAL_HEADER.unpack_from(buffer, start)
+        riff, riff_nbytes, chunks, encoding, channels, rate, speed, frame, bits, data, nbytes = usual
         if riff == b"RIFF" and chunks == _USUAL_CHUNKS and data == b"data":
-            return _new(_WaveHeader, ("<", start + _USUAL_HEADER.size, nbytes, riff_nbytes, *usual))
+            first = start + _USUAL_HEADER.size
+            return _new(
+                _WaveHeader, ("<", first, nbytes, riff_nbytes, encoding, channels, rate, speed, frame, bits)
+            )
     order = ">" if buffer[start + 3] == ord("X") else "<"
     at, fields = start + 12, None
     while at - start < MAX_HEADER:

@@ -18,16 +18,23 @@ _LARGEST_REQUEST = 4 << 20
 _REQUESTS_PER_THREAD = 256
 
 
+def first_of_each_request(
+    starts: np.ndarray, stops: np.ndarray, near: int, block: int, files: np.ndarray | None
+) -> np.ndarray:
+    """A request goes on while the next range starts at most `near` after the last, in the same `block` of a file."""
+    begins_request = np.ones(len(starts), bool)
+    before, after, blocks = starts[:-1], starts[1:], starts // block
+    begins_request[1:] = (after - stops[:-1] > near) | (after < before) | (blocks[1:] != blocks[:-1])
+    if files is not None:
+        begins_request[1:] |= files[1:] != files[:-1]
+    return begins_request.nonzero()[0]
+
+
 def merge_near(
     starts: np.ndarray, stops: np.ndarray, near: int, files: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The requests for some sorted ranges: the number of each request's first range, and the request's size."""
-    begins_request = np.ones(len(starts), bool)
-    blocks = starts // _LARGEST_REQUEST
-    begins_request[1:] = (starts[1:] - stops[:-1] > near) | (blocks[1:] != blocks[:-1])
-    if files is not None:
-        begins_request[1:] |= files[1:] != files[:-1]
-    firsts = np.flatnonzero(begins_request)
+    firsts = first_of_each_request(starts, stops, near, _LARGEST_REQUEST, files)
     return firsts, np.maximum.reduceat(stops, firsts) - starts[firsts]
 
 
