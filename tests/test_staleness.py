@@ -10,6 +10,7 @@ import pytest
 from builders import python, reals, same, write_ark
 
 import mmfeat
+from mmfeat.formats.listing import Listing
 from mmfeat.indexing import build, scp
 
 VALUES = {f"u{i}": reals(500, 40, seed=i) for i in range(6)}
@@ -191,3 +192,19 @@ def test_archives_indexed_apart_open_together_without_a_scan(scans):
         mmfeat.index(f"{name}.ark")
     scans.clear()
     assert same(mmfeat.open("*.ark")["b1"], reals(5000, 40)) and not scans
+
+
+@pytest.mark.parametrize("rewritten", [lambda old: old[::-1], lambda old: old.replace(b"u", b"v")])
+def test_a_file_that_is_rewritten_during_its_scan(monkeypatch, rewritten):
+    write_ark("long.ark", {f"u{i}": reals(300, 20) for i in range(9)})
+    old, add = Path("long.ark").read_bytes(), Listing.add
+
+    def add_and_rewrite(listing, *arguments):
+        add(listing, *arguments)
+        with open("long.ark", "r+b") as file:
+            file.write(rewritten(old))
+        os.utime("long.ark", (1, 1))
+
+    monkeypatch.setattr(Listing, "add", add_and_rewrite)
+    with pytest.raises(mmfeat.StaleIndexError, match="has changed"):
+        mmfeat.open("long.ark")

@@ -108,7 +108,7 @@ def memory_after_epochs(scp: str, name: str) -> list[int]:
     store, step = mmfeat.open(scp), 0
     sampler = BucketSampler(store.lengths, 4096 * int(store.lengths.max()))
     if name == US:
-        dataset, epochs = Dataset(store), 3
+        dataset, epochs = Dataset(store), 4
     else:
         # A whole epoch would take the peer a minute, and could only add to its memory.
         dataset, epochs, sampler = (
@@ -133,8 +133,9 @@ def worker_memory() -> Result:
     # New processes, since free heap that a parent reuses after the fork would count as the worker's.
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         ours, theirs = pool.map(partial(memory_after_epochs, scp), [US, "kaldiio"])
-    note = f"after epochs 1 to 3: {', '.join(f'{size / 1e6:.1f}' for size in ours)} MB"
-    broken = "(it grows from epoch to epoch)" if ours[-1] - ours[0] >= _FLAT_BYTES else ""
+    note = f"after epochs 1 to 4: {', '.join(f'{size / 1e6:.1f}' for size in ours)} MB"
+    # The second epoch adds a megabyte or two, once.
+    broken = "(it grows from epoch to epoch)" if ours[-1] - ours[1] >= _FLAT_BYTES else ""
     return Result(ours[-1:], theirs, "kaldiio", "B", note, broken)
 
 

@@ -53,11 +53,18 @@ def _format_of(source: Source, declared: str | None, hints: Hints, options: Opti
 
 
 def scan_source(source: Source, version: Version, declared: str | None, options: Options) -> Scan:
+    try:
+        return _scan(source, version, declared, options)
+    finally:  # If the file has changed meanwhile, then that is the cause of any error too.
+        source.check()
+
+
+def _scan(source: Source, version: Version, declared: str | None, options: Options) -> Scan:
     path, damage = source.path, source.damage
     gzip = source.checkpoints() if isinstance(source, GzipSource) else None
     if damage and not options.salvage:
         raise FormatError(f"{damage} ({option('salvage', True)} keeps the records before that)")
-    source = Buffered(source)
+    source = Buffered(source, checks_afterwards=True)
     hints = hints_for(path, options)
     try:
         name = _format_of(source, declared, hints, options)
@@ -96,6 +103,5 @@ def scan_file(path: str, declared: str | None, options: Options) -> Scan:
         raise suggesting_salvage(error) from None
     except MissingExtraError as error:
         raise MissingExtraError(f"{path}: {error}") from None
-    source.check()
     source.release()
     return scan

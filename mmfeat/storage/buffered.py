@@ -20,12 +20,14 @@ class Buffered(Source):
 
     Over cached bytes it hops from header to header, and reads more at a time while the looks follow one another.
     Once a read has waited, it reads everything in large pieces, many at once, unless the hops are longer still.
+    A caller that `checks_afterwards` spares each hop a look at the file's version.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, checks_afterwards: bool = False) -> None:
         self.path, self.size = source.path, source.size
         self.damage, self.version = source.damage, source.version
         self._source = source
+        self._read = source.read_unchecked if checks_afterwards else source.read
         self._buffer, self._base = b"", 0
         self._step = PAGE
         self._timer = WaitTimer()
@@ -63,7 +65,7 @@ class Buffered(Source):
             more = max(more, min(stop - start, _PIECE) // 4)
         stop = stop + more if stop + more < self.size else self.size
         self._timer.start()
-        self._buffer, self._base = self._source.read(start, stop), start
+        self._buffer, self._base = self._read(start, stop), start
         self._longest_hop_to_read = self._timer.waited(stop - start) * _BYTES_PER_SECOND
         if self._source.is_remote:
             self._longest_hop_to_read = max(self._longest_hop_to_read, _PIECE)

@@ -107,6 +107,14 @@ class FileSource(Source):
         self._read_again(start, stop, [again := bytearray(stop - start)])
         return bytes(again)
 
+    def read_unchecked(self, start: int, stop: int) -> bytes:
+        try:
+            if len(data := pread((self._file or self._reopen()).fd, stop - start, start)) == stop - start:
+                return data
+        except OSError:
+            pass
+        return self.read(start, stop)
+
     def read_into(self, start: int, stop: int, targets: Sequence[Target]) -> None:
         file = self._file or self._reopen()
         try:

@@ -55,6 +55,10 @@ class Source:
     def read(self, start: int, stop: int) -> bytes:
         raise NotImplementedError
 
+    def read_unchecked(self, start: int, stop: int) -> bytes:
+        """For a caller who makes many reads, and then calls `check` before it believes any of them."""
+        return self.read(start, stop)
+
     def window(self, start: int, stop: int) -> Window:
         """A buffer that holds those bytes, and perhaps others. It saves a copy of bytes that are in memory."""
         return self.read(start, stop), start
