@@ -23,7 +23,6 @@ from .storage.storages import LOCAL
 from .transforms.ranges import with_range
 from .urls import is_url
 
-Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
@@ -33,26 +32,18 @@ def _judge_of(path: str) -> Judge:
     return Judge(open_target(absolute(path, "/"), None, options), options)
 
 
-def _with_judge(path: str, use: Callable[[Judge, Task], Result], task: Task) -> Result:
+def _with_judge(path: str, use: Callable[[Judge], Result]) -> Result:
     if not path.startswith("/"):
         if is_url(path):  # It is opened afresh each time, since only a request would show a new version.
             options = make_options()
             url = permitted_url(path, "a location", allow_remote=options.allow_remote)
-            return use(Judge(open_target(url, None, options), options), task)
+            return use(Judge(open_target(url, None, options), options))
         path = f"{os.getcwd()}/{path}"
     try:
-        return use(_judge_of(path), task)
+        return use(_judge_of(path))
     except StaleIndexError:  # A location names a file and no version of it, so a new one is simply opened.
         _judge_of.cache_clear()
-        return use(_judge_of(path), task)
-
-
-def _read(
-    judge: Judge, task: tuple[Callable[[Readable], Result], str, bytes, int, list[int] | None]
-) -> Result:
-    read, label, key, offset, bounds = task
-    record = judge.follow(label, key, offset)
-    return read(record if bounds is None else with_range(record, bounds))
+        return use(_judge_of(path))
 
 
 def _without_range(location: str) -> tuple[str, list[int]]:
@@ -75,15 +66,19 @@ def read_at(
         place, bounds = _without_range(location)
     path, _, digits = place.rpartition(":")
     path, offset = (path, int(digits)) if path and digits.isdecimal() else (place, 0)
-    task = read, key or location, encode_key(key) if key else b"", offset, bounds
+
+    def follow(judge: Judge) -> Result:
+        record = judge.follow(key or location, encode_key(key) if key else b"", offset)
+        return read(record if bounds is None else with_range(record, bounds))
+
     if place[-1:] != "|":
-        return _with_judge(path, _read, task)
+        return _with_judge(path, follow)
     options = make_options(allow_pipes=allow_pipes)
     if not options.allow_pipes:  # Locations usually come from files.
         raise forbidden_command(repr(path))
-    return _read(Judge(run_command(path[:-1].rstrip(), None), options), task)
+    return follow(Judge(run_command(path[:-1].rstrip(), None), options))
 
 
 def read_file(path: str, read: Callable[[Source], Result]) -> Result:
     """`read(source)` of a file, which stays open for the next call."""
-    return _with_judge(path, lambda judge, _: read(judge.source), None)
+    return _with_judge(path, lambda judge: read(judge.source))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .errors import UsageError
-from .record import Readable
+from .record import Readable, whole_copy
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -54,7 +54,7 @@ def read_array(
 ) -> np.ndarray:
     """A slice of rows as a dense array of the caller's own."""
     if dtype is None and out is None and stop is None and not start and record.stored.codec.is_native:
-        return record.read(0, record.length, True)  # There is nothing to convert or to fit.
+        return whole_copy(record)  # There is nothing to convert or to fit.
     if not record.is_array:
         raise UsageError(
             f"{record.key!r} is a {record.stored.codec.name} record, not an array; use store[key]"

@@ -270,9 +270,8 @@ class Record:
 
     def _fetch(self, nbytes: int) -> tuple[Buffer, int]:
         """A buffer with so many of the record's first bytes, and the record's position in it."""
-        (buffer, base), offset, key_distance = self.held, self.offset, self.key_distance
-        if offset + nbytes > base + len(buffer) or offset - key_distance < base:
-            buffer, base = self.source.window(offset - key_distance, offset + nbytes)
+        offset, key_distance = self.offset, self.key_distance
+        buffer, base = self.source.window_from(self.held, offset - key_distance, offset + nbytes)
         pos = offset - base
         if self.header_crc is not None:
             self._check(buffer[pos - key_distance : pos + self.codec.head])

@@ -34,7 +34,7 @@ from .specifiers import Specifier, read_specifier
 from .storage import gzip as gzipped
 from .storage.buffered import in_order
 from .storage.pipe import PipeSource, command_pipe, open_pipe
-from .storage.source import Cursor, MemorySource, Source
+from .storage.source import Cursor, Source
 from .storage.storages import LOCAL
 from .urls import is_url, name_of
 
@@ -148,16 +148,15 @@ def _from_archive(
     try:
         for arrived in each_arriving(source, hints_for(_file_or_stream(name), options)):
             held = arrived.buffer, arrived.base
-            memory = MemorySource(name, *held)
             if isinstance(arrived, Arrived):
-                yield arrived.key, copy(Record(arrived.key, memory, arrived.offset, *arrived.layout, held))
+                yield arrived.key, copy(Record(arrived.key, source, arrived.offset, *arrived.layout, held))
                 count += 1
             elif may_stack and (stacked := arrived.stacked()) is not None:
                 yield from zip(arrived.names(), map(np.array, stacked), strict=True)
                 count += len(stacked)
             else:
                 for key, offset, layout in arrived.each():
-                    yield key, copy(Record(key, memory, offset, *layout, held))
+                    yield key, copy(Record(key, source, offset, *layout, held))
                     count += 1
     except FormatError as error:
         if not options.salvage:

@@ -78,7 +78,7 @@ class _WaveHeader(NamedTuple):
 
 
 def _is_placeholder(nbytes: int) -> bool:
-    return nbytes >= _NEAR_2_GIB.start and (nbytes in _NEAR_2_GIB or nbytes in _NEAR_4_GIB)
+    return nbytes in _NEAR_2_GIB or nbytes in _NEAR_4_GIB
 
 
 def _file_start(buffer: Buffer, pos: int) -> int:

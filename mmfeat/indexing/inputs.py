@@ -131,9 +131,10 @@ def _matches(text: str, path: str, storage: Storage, options: Options) -> list[s
 def _expand(text: str, options: Options, storages: Storages) -> tuple[str, list[tuple[str, str | None]]]:
     """The place that `text` names, and its files."""
     path, declared = absolute(text, options.cwd), None
-    if text and not is_url(path) and LOCAL.is_file(path):
+    is_local = bool(text) and not is_url(path)
+    if is_local and LOCAL.is_file(path):
         return path, [(path, None)]
-    if not (exists := bool(text) and not is_url(path) and LOCAL.exists(path)):
+    if not (exists := is_local and LOCAL.exists(path)):
         if _CHAINED_URL.match(text):
             raise UsageError(f"{text!r}: fsspec's chained URLs are not read; give the last URL alone")
         specifier = read_specifier(text)

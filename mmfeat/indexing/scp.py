@@ -325,7 +325,7 @@ class ListJudge(Judge):
         source, table, start = self.source, self._lines.index.whole(), offset - len(key) - 1
         may_believe = not (self._options.thorough or key.isdigit()) and source.size >= SMALL_ARCHIVE
         if may_believe and not self._is_newer:
-            buffer, base = held
+            buffer, base = held  # It starts at least `BEFORE_KEY` bytes before the key.
             before = buffer[max(0, start - 64) - base : start - base]
             count = len(list(itertools.takewhile(self._is_key_byte.__getitem__, reversed(before))))
             return not any(table.find(before[-size:] + key) for size in range(1, count + 1))

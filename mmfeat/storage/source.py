@@ -124,21 +124,19 @@ class Source:
 
 
 class MemorySource(Source):
-    """Bytes that have no file, such as a command's output. `base` is the offset of the first."""
+    """Bytes that have no file, such as a command's output."""
 
-    def __init__(self, path: str, data: Buffer, base: int = 0) -> None:
-        self.path = path
-        self.size = base + len(data)
-        self._data, self._base = data, base
+    def __init__(self, path: str, data: bytes) -> None:
+        self.path, self.size, self._data = path, len(data), data
 
     def read(self, start: int, stop: int) -> bytes:
-        data, base = self.window(start, stop)
-        return bytes(data[start - base : stop - base])
+        data, _ = self.window(start, stop)
+        return data[start:stop]
 
     def window(self, start: int, stop: int) -> Window:
         if stop > self.size:
             raise self.overrun(stop)
-        return self._data, self._base
+        return self._data, 0
 
 
 class Cursor(io.RawIOBase):
