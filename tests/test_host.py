@@ -5,6 +5,7 @@ import pickle
 import shutil
 import struct
 import sys
+import textwrap
 from pathlib import Path
 
 import builders as b
@@ -80,7 +81,7 @@ def test_a_fork_while_the_parsers_load_hangs_nothing():
 
 @pytest.mark.parametrize("is_compressed", [False, True])
 def test_a_thread_may_outlive_the_main_one(is_compressed):
-    record = b.compressed_record(1, 600, 80)[0] if is_compressed else reals(600, 80)
+    record = b.compressed_record(1, 900, 80)[0] if is_compressed else reals(900, 80)
     write_ark("a.ark", {f"u{i}": record for i in range(32)})
     code = """
         import threading
@@ -89,6 +90,41 @@ def test_a_thread_may_outlive_the_main_one(is_compressed):
         threading.Thread(target=lambda: (main.join(), print(len(store.batch(list(store))[0])))).start()
     """
     assert python(code).stdout == "32\n"
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_program_may_end_in_the_middle_of_a_pass_over_slow_storage(goes_on):
+    write_ark("a.ark", {f"u{i}": reals(900, 80) for i in range(12)})
+    # This is a module of its own, since a thread inside a function of the program would keep `reader` alive.
+    Path("stalling.py").write_text(
+        textwrap.dedent("""
+        import threading, time
+        from mmfeat.storage.local import FileSource
+        read, has_stalled = FileSource.read, threading.Event()
+        FileSource.is_worth_prefetching = lambda *_: True
+        def stall(self, start, stop):
+            if start > 1e6 and threading.current_thread().daemon:
+                has_stalled.set()
+                time.sleep(60)
+            return read(self, start, stop)
+    """)
+    )
+    code = """
+        import signal
+        from stalling import FileSource, has_stalled, read, stall
+        signal.alarm(30)
+        class Reader:
+            def __del__(self, write=os.write, goes_on=sys.argv[1] == "True"):
+                write(1, b"%d" % (len(list(self.values)) if goes_on else 0))
+        store, reader = mmfeat.open("a.ark"), Reader()
+        FileSource.read = stall
+        reader.values = iter(store.values())
+        next(reader.values)
+        assert has_stalled.wait(20)
+        FileSource.read = read
+    """
+    done = python(code, goes_on)
+    assert (done.stdout, done.stderr) == ("11" if goes_on else "0", "")
 
 
 def test_descriptors_stay_within_a_quarter_of_the_limit():

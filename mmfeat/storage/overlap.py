@@ -9,6 +9,7 @@ import collections
 import contextlib
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Generic, TypeVar
@@ -45,8 +46,12 @@ class _Job(Generic[Task, Result]):
             finally:
                 self._running.release()
 
+    def _is_orphaned(self) -> bool:
+        """Whether its thread is gone for good: left behind by a fork, or stopped by Python's exit."""
+        return self._workers is not _workers or sys.is_finalizing()
+
     def result(self) -> Result:
-        if self._workers is not _workers:  # A fork has left the job's thread behind.
+        if self._is_orphaned():
             return self._function(self._task)
         self.run()
         with self._running:
@@ -56,7 +61,7 @@ class _Job(Generic[Task, Result]):
 
     def cancel(self) -> None:
         """Make sure that the call is not running, and never will."""
-        if self._workers is _workers and not self._claimed.acquire(blocking=False):
+        if not self._is_orphaned() and not self._claimed.acquire(blocking=False):
             with self._running:
                 pass
 
@@ -76,6 +81,8 @@ class _Workers:
         self._threads = self._unfinished = 0
 
     def submit(self, job: Callable[[], None]) -> None:
+        if sys.is_finalizing():  # No other thread runs any more, and one may have stopped with the lock held.
+            return
         with self._lock:
             if self._threads <= self._unfinished and self._threads < MAX_THREADS:
                 # Under a limit on threads, or while Python shuts down, callers run their own jobs.
