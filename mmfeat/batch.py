@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Below this much output a thread costs more than it saves.
 _BYTES_PER_THREAD = 1 << 20
+# With smaller records than this, threads mostly wait for each other's turn at the interpreter.
+_BYTES_PER_RECORD = 1 << 18
 
 
 class Request(NamedTuple):
@@ -107,18 +109,25 @@ def _plan(records: Sequence[Readable], size: int, request: Request) -> _Plan:
     return _Plan(out, out[:, None] if inner is None else out, starts, counts)
 
 
+def _pad(by_frames: np.ndarray, counts: list[int], pad: float) -> None:
+    if min(counts) == by_frames.shape[1]:
+        return
+    if not any(np.array(pad, by_frames.dtype).tobytes()):  # NumPy sets bytes twice as fast as wider values.
+        by_frames, pad = by_frames[..., None].view(np.uint8), 0
+    for i, count in enumerate(counts):
+        by_frames[i, count:] = pad
+
+
 def fill_batch(
     locator: Locator, records: Sequence[Readable], request: Request
 ) -> tuple[np.ndarray, np.ndarray]:
     """The batch of some located records, and the rows that each filled."""
     out, by_frames, starts, counts = _plan(records, len(records), request)
-    frames, pad = by_frames.shape[1], request.pad
+    _pad(by_frames, counts, request.pad)
 
     def fill_one(i: int) -> None:
         if count := counts[i]:
             records[i].fill(by_frames[i, :count], starts[i])
-        if count < frames:
-            by_frames[i, count:] = pad
 
     # Threads take records as they come to them, since one may start late.
     unfilled = iter(range(len(records)))
@@ -132,7 +141,7 @@ def fill_batch(
     if len(records) == 1:
         fill_one(0)
     else:
-        threads = min(len(records), out.nbytes // _BYTES_PER_THREAD)
+        threads = min(len(records), out.nbytes // _BYTES_PER_THREAD) if nbytes(0) >= _BYTES_PER_RECORD else 1
         in_parts(fill_some, len(records), min(threads, parallel.get_threads()) if threads > 1 else 1)
     return out, np.array(counts, np.int64)
 

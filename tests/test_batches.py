@@ -15,6 +15,7 @@ import mmfeat
 @pytest.fixture(params=["one thread", "threads"], autouse=True)
 def route(request, monkeypatch):
     monkeypatch.setattr("mmfeat.batch._BYTES_PER_THREAD", 1 if request.param == "threads" else 1 << 40)
+    monkeypatch.setattr("mmfeat.batch._BYTES_PER_RECORD", 0)
     mmfeat.set_threads(3)
     yield
     mmfeat.set_threads(None)

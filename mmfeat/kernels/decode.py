@@ -31,6 +31,8 @@ QUANTILE_STEP = float32(1 / 65535)
 # Rows decoded across all columns before moving on, so that the output in the making stays in cache.
 _BAND = 256
 _AHEAD = 4096
+# A buffer up to this size has just been read, so it is in the processor's cache. A map or a larger one is not.
+_NEAR_BUFFER = 1 << 19
 
 
 @njit(inline="always")
@@ -56,15 +58,18 @@ def _prefetch_columns(first: int, stride: int, count: int, length: int) -> None:
 
 @njit(nogil=True)
 def _by_column(
-    header: int, rows: int, cols: int, start: int, stop: int, left: int, right: int, out: int
+    header: int, rows: int, cols: int, start: int, stop: int, left: int, right: int, out: int, is_far: bool
 ) -> None:
     low = peek(header, float32)
     step = peek(header + 4, float32) * QUANTILE_STEP
     codes = header + HEADER + 8 * cols
     pitch = 4 * (right - left)
-    for line in range(header + HEADER + 8 * left, header + HEADER + 8 * right, CACHE_LINE):
-        prefetch(line)
-    _prefetch_columns(codes + left * rows + start, rows, min(LANES, right - left), min(_BAND, stop - start))
+    if is_far:
+        for line in range(header + HEADER + 8 * left, header + HEADER + 8 * right, CACHE_LINE):
+            prefetch(line)
+        _prefetch_columns(
+            codes + left * rows + start, rows, min(LANES, right - left), min(_BAND, stop - start)
+        )
     for band in range(start, stop, _BAND):
         band_stop = min(band + _BAND, stop)
         for col in range(left, right, LANES):
@@ -82,7 +87,7 @@ def _by_column(
             runs, length = min(LANES, right - next_col), min(_BAND, stop - next_band)
             run, ahead = codes + next_col * rows + next_band, 0
             for row in range(band, band_stop, 16):
-                for _ in range(6 if runs > 0 and length > 0 else 0):
+                for _ in range(6 if is_far and runs > 0 and length > 0 else 0):
                     prefetch(run + min(ahead, length - 1))
                     ahead += CACHE_LINE
                     if ahead >= length + CACHE_LINE - 1:
@@ -126,20 +131,26 @@ def _by_row(
             values[at] = low + float32(peek(codes + size * at, code)) * step
 
 
-@njit(nogil=True)
-def _block(
-    form: int, header: int, rows: int, cols: int, start: int, stop: int, left: int, right: int, out: int
-) -> None:
-    if form == 1:
-        _by_column(header, rows, cols, start, stop, left, right, out)
-    elif form == 2:
-        _by_row(header, cols, start, stop, left, right, out, uint16, 2)
-    else:
-        _by_row(header, cols, start, stop, left, right, out, uint8, 1)
+@compiled(f"boolean(int64, {BYTES}, int64, int64, int64, int64, int64, float32[:, ::1])")
+def decode(form: int, data: Any, pos: int, rows: int, cols: int, start: int, left: int, out: Any) -> bool:
+    """Fill `out` with the block from (`start`, `left`) of the record whose header is at `data[pos]`.
 
-
-@compiled(f"void(int64, {BYTES}, int64, int64, int64, int64, int64, float32[:, ::1])")
-def decode(form: int, data: Any, pos: int, rows: int, cols: int, start: int, left: int, out: Any) -> None:
-    """Fill `out` with the block from (`start`, `left`) of the record whose header is at `data[pos]`."""
+    False if the block lies outside the record, or the record outside `data`.
+    """
+    height, width = out.shape
+    if not (height and width):
+        return True
+    if not (0 <= start <= rows - height and 0 <= left <= cols - width):
+        return False
+    column_nbytes = rows + 8 if form == 1 else 2 * rows if form == 2 else rows
+    if not (0 <= pos <= len(data) and 0 < column_nbytes <= (len(data) - pos - HEADER) // cols):
+        return False
     header, target = np.int64(data.ctypes.data) + pos, np.int64(out.ctypes.data)
-    _block(form, header, rows, cols, start, start + out.shape[0], left, left + out.shape[1], target)
+    stop, right = start + height, left + width
+    if form == 1:
+        _by_column(header, rows, cols, start, stop, left, right, target, len(data) > _NEAR_BUFFER)
+    elif form == 2:
+        _by_row(header, cols, start, stop, left, right, target, uint16, 2)
+    else:
+        _by_row(header, cols, start, stop, left, right, target, uint8, 1)
+    return True

@@ -16,11 +16,11 @@ _clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32
 _MONOTONIC = time.CLOCK_MONOTONIC
 
 
-@compiled(f"int64(int32, {INTS}, {INTS}, uint8[::1], {INTS}, float64, float64)")
+@compiled(f"int64({INTS}, {INTS}, {INTS}, uint8[::1], {INTS}, float64, float64)")
 def read_ranges(
-    fd: int, starts: Any, sizes: Any, out: Any, positions: Any, patience: float, patience_per_byte: float
+    fds: Any, starts: Any, sizes: Any, out: Any, positions: Any, patience: float, patience_per_byte: float
 ) -> int:
-    """Read each range to its position in `out`, and give how many were read.
+    """Read each range from its descriptor to its position in `out`, and give how many were read.
 
     It stops at a range that cannot be read, and after one that took longer than the patience, in seconds.
     """
@@ -33,7 +33,7 @@ def read_ranges(
         before = seconds
         if not 0 <= positions[i] <= len(out) - sizes[i] or sizes[i] < 0:
             return i
-        if _pread(fd, np.int64(out.ctypes.data) + positions[i], sizes[i], starts[i]) != sizes[i]:
+        if _pread(fds[i], np.int64(out.ctypes.data) + positions[i], sizes[i], starts[i]) != sizes[i]:
             return i
     return len(starts)
 

@@ -1,4 +1,4 @@
-"""Reading many small ranges of bytes, from any number of files, into one buffer."""
+"""Reading many ranges of bytes, from any number of files, into one buffer."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .overlap import for_each, in_parts
+from . import pool
+from .local import MANY_RANGES, open_file_of, read_until_wait
+from .overlap import for_each, in_parts, overlapped
 from .source import Source
 
 MARGIN = 128
@@ -57,16 +59,30 @@ def gather(
     positions = np.cumsum(sizes) - sizes + MARGIN
     buffer = bytearray(int(positions[-1] + sizes[-1]))
 
+    begins_file = (np.flatnonzero(files[1:] != files[:-1]) + 1).tolist()
+    numbers, fds = files[[0, *begins_file]].tolist(), None
+    # One call then reads from all the files. It holds no GIL, so threads do not take turns at it.
+    if begins_file and len(files) >= MANY_RANGES and not at_once and len(numbers) <= pool.capacity():
+        held = list(overlapped(lambda number: open_file_of(open_file(number)), numbers))
+        if None not in held:
+            fds = np.repeat([file.fd for file in held if file], np.diff([0, *begins_file, len(files)]))
+
     def read_of_one_file(bounds: tuple[int, int]) -> None:
         part = slice(*bounds)
         open_file(int(files[part.start])).read_many(offsets[part], sizes[part], buffer, positions[part])
 
     def read_part(part: slice) -> None:
-        changes = np.flatnonzero(np.diff(files[part])) + part.start + 1
-        bounds = itertools.pairwise([part.start, *changes.tolist(), part.stop])
-        for_each(read_of_one_file, bounds, at_once=at_once)
+        start, stop = part.start, part.stop
+        if fds is not None:
+            memory = np.frombuffer(buffer, np.uint8)
+            start += read_until_wait(fds[part], offsets[part], sizes[part], memory, positions[part])
+        if start < stop:
+            bounds = itertools.pairwise([start, *(at for at in begins_file if start < at < stop), stop])
+            for_each(read_of_one_file, bounds, at_once=at_once or fds is not None)
 
-    in_parts(read_part, len(firsts), min(threads, len(firsts) // _REQUESTS_PER_THREAD))
+    in_parts(read_part, len(files), min(threads, len(files) // _REQUESTS_PER_THREAD))
+    if fds is not None:
+        for_each(lambda number: open_file(number).check(), numbers)
     found = np.empty(len(order), np.int64)
     found[order] = starts + np.repeat(positions - offsets, np.diff(firsts, append=len(order)))
     return buffer, found

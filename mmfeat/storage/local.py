@@ -24,8 +24,8 @@ from .version import Version, changed, confirm, identify, open_file, stamp_of
 _MIN_RECHECK, _RECHECK_PER_BYTE, _MAX_RECHECK = 25e-6, 1e-12, 500e-6
 # The kernel cuts a request to prefetch down to the device's own size, which may be as small as this.
 _PREFETCH_STEP = 1 << 17
-# Fewer ranges than this are not worth loading numba for.
-_MANY_RANGES = 8
+MANY_RANGES = 8
+"""Fewer ranges than this are not worth loading numba for."""
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
 
 
@@ -42,6 +42,25 @@ class OpenFile:
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.fd)
+
+
+def read_until_wait(
+    fds: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray, positions: np.ndarray
+) -> int:
+    """Read ranges in turn until one has waited or failed, and give how many were read. Nothing is checked."""
+    read_ranges, done, timer = kernels.load("reading").read_ranges, 0, WaitTimer()
+    while done < len(starts):
+        ranges = fds[done:], starts[done:], sizes[done:], out, positions[done:]
+        done += (more := read_ranges(*ranges, PATIENCE, PATIENCE_PER_BYTE))
+        # A read also takes long if the thread loses its core, and then more threads would only do harm.
+        if not more or (done < len(starts) and timer.waited(0)):
+            break
+    return done
+
+
+def open_file_of(source: Source) -> OpenFile | None:
+    """The descriptor of a source that is read by position."""
+    return source._file or source._reopen() if type(source) is FileSource else None
 
 
 class FileSource(Source):
@@ -143,25 +162,18 @@ class FileSource(Source):
         self.check()
 
     def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
-        if len(starts) < _MANY_RANGES:
+        if len(starts) < MANY_RANGES:
             return super().read_many(starts, sizes, out, positions)
-        read_ranges, file = kernels.load("reading").read_ranges, self._file or self._reopen()
-        memory = np.frombuffer(out, np.uint8)
-        done, timer = 0, WaitTimer()
-        while done < len(starts):
-            ranges = starts[done:], sizes[done:], memory, positions[done:]
-            done += (more := read_ranges(file.fd, *ranges, PATIENCE, PATIENCE_PER_BYTE))
-            # A read also takes long if the thread loses its core, and then more threads would only do harm.
-            if not more or (done < len(starts) and timer.waited(0)):
-                break
-        if done < len(starts):  # A read has waited or failed.
+        file, memory = self._file or self._reopen(), np.frombuffer(out, np.uint8)
+        fds = np.full(len(starts), file.fd)
+        if (done := read_until_wait(fds, starts, sizes, memory, positions)) < len(starts):
             starts, sizes, positions = starts[done:], sizes[done:], positions[done:]
             for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True):
                 self.prefetch(start, stop)
 
             def read_part(part: slice) -> None:
-                ranges = starts[part], sizes[part], memory, positions[part]
-                if read_ranges(file.fd, *ranges, np.inf, 0) < len(starts[part]):
+                ranges = fds[part], starts[part], sizes[part], memory, positions[part]
+                if kernels.load("reading").read_ranges(*ranges, np.inf, 0) < len(starts[part]):
                     Source.read_many(self, starts[part], sizes[part], out, positions[part])
 
             in_parts(read_part, len(starts), min(len(starts), MAX_THREADS))
@@ -229,7 +241,7 @@ class MappedSource(FileSource):
         (Source if stop - start > 2 * PAGE else FileSource).read_into(self, start, stop, targets)
 
     def read_many(self, starts: np.ndarray, sizes: np.ndarray, out: bytearray, positions: np.ndarray) -> None:
-        if len(starts) >= _MANY_RANGES and (mapped := self._cached_map(int(starts[-1]))) is not None:
+        if len(starts) >= MANY_RANGES and (mapped := self._cached_map(int(starts[-1]))) is not None:
             data, memory = np.frombuffer(mapped, np.uint8), np.frombuffer(out, np.uint8)
             if kernels.load("reading").copy_ranges(data, starts, sizes, memory, positions):
                 return

@@ -68,7 +68,7 @@ class Compressed(Codec, family="compressed"):
         self, buffer: Buffer, pos: int, nbytes: int, rows: int, cols: int, start: int, stop: int
     ) -> Any:
         out = np.empty((stop - start, cols), _FLOAT32)
-        self._decode_into(out, buffer, pos, rows, cols, start, 0)
+        self.decode_block(buffer, pos, nbytes, rows, cols, start, 0, out)
         return out
 
     def decode_block(
@@ -82,22 +82,12 @@ class Compressed(Codec, family="compressed"):
         left: int,
         out: np.ndarray,
     ) -> None:
-        if out.dtype == _FLOAT32 and out.flags.carray:
-            return self._decode_into(out, buffer, pos, rows, cols, start, left)
-        self._decode_into(values := np.empty(out.shape, _FLOAT32), buffer, pos, rows, cols, start, left)
-        return np.copyto(out, values, "same_kind")
-
-    def _decode_into(
-        self, out: np.ndarray, buffer: Buffer, pos: int, rows: int, cols: int, start: int, left: int
-    ) -> None:
-        height, width = out.shape
-        if not (height and width):
-            return
-        fits = 0 <= start <= rows - height and 0 <= left <= cols - width
-        if not fits or not 16 - self.head <= pos <= len(buffer) - self.size(rows, cols):
+        values = out if out.dtype is _FLOAT32 and out.flags.carray else np.empty(out.shape, _FLOAT32)
+        data, header = np.frombuffer(buffer, _BYTE), pos + self.head - 16
+        if not kernels.load("decode").decode(self.form, data, header, rows, cols, start, left, values):
             raise Damage("does not have the size that its index gives")
-        data = np.frombuffer(buffer, _BYTE)
-        kernels.load("decode").decode(self.form, data, pos + self.head - 16, rows, cols, start, left, out)
+        if values is not out:
+            np.copyto(out, values, "same_kind")
 
     def fits(self, nbytes: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         return self.size(1.0 * rows, cols) <= nbytes
