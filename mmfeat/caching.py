@@ -17,5 +17,6 @@ class cached_property(Generic[Value]):
     def __get__(self, instance: Any, owner: type | None = None) -> Value:
         if instance is None:
             return self  # type: ignore[return-value]
-        value: Value = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
+        # Touching `instance.__dict__` would slow every later use of any of its attributes.
+        setattr(instance, self._compute.__name__, value := self._compute(instance))
         return value

@@ -88,6 +88,8 @@ class Record:
     ----------
     held
         Bytes of the file that have been read already, such as those that it shares with its neighbours.
+    held_nbytes
+        How far past the offset they reach. It is negative unless they reach back to the start of the front.
     stored_key
         What the front must start with. It is empty unless the record lies after its own key.
     header_crc
@@ -103,6 +105,7 @@ class Record:
         "discard_index",
         "header_crc",
         "held",
+        "held_nbytes",
         "key",
         "key_distance",
         "length",
@@ -130,6 +133,8 @@ class Record:
         self.key, self.source, self.offset = key, source, offset
         self.codec, self.nbytes = codec, nbytes
         self.length, self.cols, self.held = length, cols, held
+        is_held = held is not NOTHING and held[1] <= offset - key_distance
+        self.held_nbytes = held[1] + len(held[0]) - offset if is_held else -1
         self.key_distance, self.stored_key = key_distance, stored_key
         self.discard_index, self.header_crc = discard_index, header_crc
 
@@ -143,11 +148,7 @@ class Record:
 
     def let_go(self) -> None:
         """Drop the held bytes, so that each later read sees the file as it is then."""
-        self.header_crc, self.held = self.checksum, NOTHING
-
-    def _holds(self, nbytes: int) -> bool:
-        buffer, base = self.held
-        return self.offset + nbytes <= base + len(buffer) and base <= self.offset - self.key_distance
+        self.header_crc, self.held, self.held_nbytes = self.checksum, NOTHING, -1
 
     @property
     def layout(self) -> Layout:
@@ -178,7 +179,7 @@ class Record:
         if not copy and codec.is_view and (buffer := self.source.map()) is not None:
             self._prepare_view(buffer, start, stop)
             pos = self.offset
-        elif copy and nbytes >= _DIRECT_FROM and codec.is_native and not self._holds(nbytes):
+        elif copy and nbytes >= _DIRECT_FROM and codec.is_native and nbytes > self.held_nbytes:
             out = np.empty(codec.shape(stop - start, self.cols), codec.dtype)
             self._read_straight_into(out, start)
             return out
@@ -204,7 +205,7 @@ class Record:
             and codec.is_native
             and out.dtype == codec.dtype
             and (codec.ndim < 2 or out.shape[1] == self.cols)
-            and not self._holds(nbytes)
+            and nbytes > self.held_nbytes
         ):
             return self._read_straight_into(out, start)
         if count == rows:
@@ -224,7 +225,7 @@ class Record:
         spans = codec.meta_spans(nbytes, self.length, self.cols)
         if spans is not None and not spans[2]:  # The head alone.
             buffer, pos = self._fetch(nbytes := spans[0])
-        elif spans is None or self._holds(nbytes):
+        elif spans is None or nbytes <= self.held_nbytes:
             buffer, pos = self._fetch(nbytes)
         else:
             buffer, pos = self._fetch_spans(spans)
@@ -246,7 +247,7 @@ class Record:
         ):
             _, first, length, stride, count = spans
             length += stride * (count - 1)
-        if 0 < length <= most and not self._holds(first + length):
+        if 0 < length <= most and first + length > self.held_nbytes:
             # The first rows are read together with the key and the header.
             self.source.prefetch(
                 self.offset + (first if start else -self.key_distance), self.offset + first + length
@@ -270,11 +271,14 @@ class Record:
 
     def _fetch(self, nbytes: int) -> tuple[Buffer, int]:
         """A buffer with so many of the record's first bytes, and the record's position in it."""
-        offset, key_distance = self.offset, self.key_distance
-        buffer, base = self.source.window_from(self.held, offset - key_distance, offset + nbytes)
+        offset = self.offset
+        if nbytes <= self.held_nbytes:
+            buffer, base = self.held
+        else:
+            buffer, base = self.source.window(offset - self.key_distance, offset + nbytes)
         pos = offset - base
         if self.header_crc is not None:
-            self._check(buffer[pos - key_distance : pos + self.codec.head])
+            self._check(buffer[pos - self.key_distance : pos + self.codec.head])
         return buffer, pos
 
     def _fetch_spans(self, spans: Spans) -> tuple[Buffer, int]:
@@ -300,7 +304,7 @@ class Record:
         The head of a record and the bytes of some of its rows, joined, are a smaller record of the same codec.
         """
         nbytes = self.nbytes
-        is_worth_cutting = nbytes > SMALL_RECORD and not self._holds(nbytes)
+        is_worth_cutting = nbytes > SMALL_RECORD and nbytes > self.held_nbytes
         if is_worth_cutting and (spans := self.codec.spans(nbytes, self.length, self.cols, start, stop)):
             head, first, length, _, count = spans
             if self.source.is_remote and self.codec.is_plain:

@@ -19,7 +19,7 @@ from ..formats.kaldi.kinds import Kinds, readings_of
 from ..formats.kaldi.settling import is_doubtful, settle_kinds
 from ..formats.listing import Listing, decode_key
 from ..options import Options
-from ..record import Record
+from ..record import SMALL_RECORD, Record
 from ..storage import pool
 from ..storage.buffered import Buffered
 from ..storage.source import NOTHING, Source, Window
@@ -61,6 +61,8 @@ class Judge:
         self._trusts_offsets, self._kind = options.renamed, options.kind
         self._matrices = {} if options.format else _MATRICES
         self._last_vector: dict[bytes, tuple[Codec, int, int, int]] = {}
+        self._reach = AFTER_OFFSET
+        """How far past an offset to read: as far as a record goes, while all are vectors of one size."""
         self._own_index: Index | None = None
 
     def release(self) -> None:
@@ -86,7 +88,7 @@ class Judge:
             start = start if start > 0 else 0
             buffer, base = held
             if held is NOTHING or start < base or min(offset + _MATRIX_HEADER, size) > base + len(buffer):
-                stop = offset + (ahead if ahead > AFTER_OFFSET else AFTER_OFFSET)
+                stop = offset + (ahead if ahead > self._reach else self._reach)
                 buffer, base = held = source.read(start, stop if stop < size else size), start
             pos = offset - base
             if key:
@@ -101,10 +103,11 @@ class Judge:
                     key_distance, stored_key = 0, b""
             if known := self._last_vector.get(header := buffer[pos : pos + _VECTOR_HEADER]):
                 codec, nbytes, rows, cols = known
+                self._reach = nbytes if _MATRIX_HEADER <= nbytes <= SMALL_RECORD else AFTER_OFFSET
             elif marked := self._matrices.get(header[:5]):
                 codec, nbytes, rows, cols = matrix.parse(marked, buffer, pos, len(buffer))
                 if codec.head == _VECTOR_HEADER:  # Embeddings all have one header, so it is parsed once.
-                    self._last_vector = {header: (codec, nbytes, rows, cols)}
+                    self._last_vector, self._reach = {header: (codec, nbytes, rows, cols)}, AFTER_OFFSET
             elif layout := self._parse(held, key, offset, has_own_key=key_distance > 0):
                 codec, nbytes, rows, cols = layout
                 held = source.window_from(held, start, offset + codec.head)

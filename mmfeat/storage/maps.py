@@ -24,7 +24,7 @@ _libc_mmap = _libc.mmap
 _libc_mmap.restype = ctypes.c_ssize_t
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
-_memmap = np.memmap
+_memmap, _ndarray = np.memmap, np.ndarray  # Python cannot cache a lookup in NumPy's namespace.
 
 
 class _Unfinished(np.ndarray):
@@ -76,7 +76,7 @@ def view(
 ) -> np.ndarray:
     """An array over `buffer` with no copy: an `np.memmap` if the buffer is a file's map."""
     if type(buffer) is not FileMap:
-        return np.ndarray(shape, dtype, buffer, pos, strides)
+        return _ndarray(shape, dtype, buffer, pos, strides)
     # joblib sends a worker the file's name in place of an array whose base is a map, and gets such strides wrong.
     is_odd = strides is not None and any(stride < 0 or stride % dtype.itemsize for stride in strides)
     array: Any = _Unfinished(
