@@ -86,19 +86,20 @@ class Catalog:
     def has_changed(self, table: Table) -> bool:
         """Whether any input is no longer the version that the table was made of."""
         files = table.input_files()
-        is_list = (files["role"] == Role.LIST).tolist()
-        costs = np.where(is_list, files["size"], _BYTES_PER_OPEN)
+        is_list = [role == Role.LIST for role in files["role"].tolist()]
+        known = list(map(Version._make, files[VERSION_FIELDS].tolist()))
+        costs = [
+            version.size if whole else _BYTES_PER_OPEN for version, whole in zip(known, is_list, strict=True)
+        ]
         # After a corpus has been copied, each file's stamp differs, and its digest has to be compared.
-        may_be_restamped = costs.sum() > _RESTAMP_FROM and not self._is_remote
-        costliest = int(costs.argmax())
+        may_be_restamped = sum(costs) > _RESTAMP_FROM and not self._is_remote
+        costliest = costs.index(max(costs))
         is_restamped = (
-            may_be_restamped and current_stamp(self.inputs.path(costliest)) != files["stamp"][costliest]
+            may_be_restamped and current_stamp(self.inputs.path(costliest)) != known[costliest].stamp
         )
         restamped = self.companion(table, "stamps") if is_restamped else None
-        if restamped and len(stamps := restamped.array("stamps", "<i8")) == len(files):
-            files = files.copy()
-            files["stamp"] = stamps
-        known = list(map(Version._make, files[VERSION_FIELDS].tolist()))
+        if restamped and len(stamps := restamped.array("stamps", "<i8").tolist()) == len(known):
+            known = [version._replace(stamp=stamp) for version, stamp in zip(known, stamps, strict=True)]
         stamps_now = []
         storages, paths = Storages(self.options.storage_options), self._data()
         storages.survey(paths)
@@ -108,7 +109,8 @@ class Catalog:
             if version is None:
                 return True
             stamps_now.append(version.stamp)
-        if costs[files["stamp"] != stamps_now].sum() > _RESTAMP_FROM:
+        stamps_were = zip(costs, known, stamps_now, strict=True)
+        if sum(cost for cost, version, now in stamps_were if version.stamp != now) > _RESTAMP_FROM:
             self.save_companion(table, "stamps", Header(), {"stamps": np.array(stamps_now, "<i8")})
         return False
 

@@ -35,8 +35,9 @@ _SAVE_ORDER_FROM = 8000
 def _identity(table: Table) -> int:
     """A digest of the inputs' content. Tables of one identity number their rows and files alike."""
     files = table.input_files()
-    fields = np.stack([files[name] for name in ("size", "mtime_ns", "digest", "name_nbytes")])
-    return zlib.crc32(fields.tobytes())
+    return zlib.crc32(
+        b"".join(files[name].tobytes() for name in ("size", "mtime_ns", "digest", "name_nbytes"))
+    )
 
 
 def forbidden_command(subject: str) -> CommandError:

@@ -84,5 +84,5 @@ def gather(
     if fds is not None:
         for_each(lambda number: open_file(number).check(), numbers)
     found = np.empty(len(order), np.int64)
-    found[order] = starts + np.repeat(positions - offsets, np.diff(firsts, append=len(order)))
+    found[order] = starts + np.repeat(positions - offsets, np.append(firsts[1:], len(order)) - firsts)
     return buffer, found

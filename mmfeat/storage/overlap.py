@@ -25,6 +25,8 @@ MAX_BYTES_IN_FLIGHT = 64 << 20
 # One task's wait says little about the rest, so this many are always allowed.
 _LEAST_DEPTH = 20
 _IDLE_SECONDS = 2
+# The caller takes this much more of a part than the other threads, which must first wake up.
+_HEAD_START = 0.25
 
 
 class _Job(Generic[Task, Result]):
@@ -196,7 +198,8 @@ def in_parts(function: Callable[[slice], Result], count: int, parts: int) -> lis
     """Cut `count` items into so many slices, and call the function on all of them at once."""
     if parts <= 1:
         return [function(slice(0, count))]
-    first, *others = (slice(count * i // parts, count * (i + 1) // parts) for i in range(parts))
+    bounds = [0, *(int(count * (i + _HEAD_START) / (parts + _HEAD_START)) for i in range(1, parts)), count]
+    first, *others = map(slice, bounds, bounds[1:])
     jobs: list[_Job[slice, Result]] = []
     try:
         jobs.extend(in_background(function, part) for part in others)

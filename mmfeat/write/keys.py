@@ -70,7 +70,9 @@ def pack_archive_keys(keys: Sequence[str]) -> bytes:
 
 
 def key_sizes(packed: bytes) -> np.ndarray:
-    return np.diff(np.flatnonzero(np.frombuffer(packed, np.uint8) == 0), prepend=-1) - 1
+    (sizes,) = (np.frombuffer(packed, np.uint8) == 0).nonzero()
+    sizes[1:] -= sizes[:-1] + 1  # Until here they were the places of the NULs.
+    return sizes
 
 
 def key_array(packed: bytes) -> np.ndarray:

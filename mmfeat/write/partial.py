@@ -252,7 +252,8 @@ class PartialFile(Partial):
 
     def _take(self) -> None:
         super()._take()
-        self.appender = Appender(io.FileIO(self.fd, "w", closefd=False), os.fstat(self.fd).st_size)
+        file = io.FileIO(self.fd, "w", closefd=False)
+        self.appender = Appender(file, os.fstat(self.fd).st_size, will_be_synced=True)
 
     def release(self) -> None:
         if hasattr(self, "appender"):
