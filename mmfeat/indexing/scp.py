@@ -36,6 +36,7 @@ SMALL_ARCHIVE = 16 << 20
 """An archive below this size is simply scanned when in any doubt."""
 
 _MATRIX_HEADER, _VECTOR_HEADER = 32, matrix.MARKED[b"FV "].head
+_LEAST_REACH = 96
 _MAY_START_RECORD = re.compile(rb"\s|.(?:\0|RIF| \[|NPY|AUDI)", re.DOTALL)
 _MATRICES = {matrix.MARKER + token: codec for token, codec in matrix.MARKED.items()}
 _USUAL_KEY_BYTES = bytes(byte for byte in range(128) if chr(byte).isalnum()) + b"-_"
@@ -62,7 +63,7 @@ class Judge:
         self._matrices = {} if options.format else _MATRICES
         self._last_vector: dict[bytes, tuple[Codec, int, int, int]] = {}
         self._reach = AFTER_OFFSET
-        """How far past an offset to read: as far as a record goes, while all are vectors of one size."""
+        """How far past an offset to read, going by the last record."""
         self._own_index: Index | None = None
 
     def release(self) -> None:
@@ -103,11 +104,10 @@ class Judge:
                     key_distance, stored_key = 0, b""
             if known := self._last_vector.get(header := buffer[pos : pos + _VECTOR_HEADER]):
                 codec, nbytes, rows, cols = known
-                self._reach = nbytes if _MATRIX_HEADER <= nbytes <= SMALL_RECORD else AFTER_OFFSET
             elif marked := self._matrices.get(header[:5]):
                 codec, nbytes, rows, cols = matrix.parse(marked, buffer, pos, len(buffer))
                 if codec.head == _VECTOR_HEADER:  # Embeddings all have one header, so it is parsed once.
-                    self._last_vector, self._reach = {header: (codec, nbytes, rows, cols)}, AFTER_OFFSET
+                    self._last_vector = {header: (codec, nbytes, rows, cols)}
             elif layout := self._parse(held, key, offset, has_own_key=key_distance > 0):
                 codec, nbytes, rows, cols = layout
                 held = source.window_from(held, start, offset + codec.head)
@@ -117,6 +117,10 @@ class Judge:
                 raise Truncated(nbytes, size - offset)
         except Damage as damage:
             raise damage.at(source.path, max(offset, 0), decode_key(key) if key else None) from None
+        if nbytes > SMALL_RECORD and codec.header_decides:  # Its values will get a read of their own.
+            self._reach = _LEAST_REACH
+        else:
+            self._reach = nbytes if known and nbytes > _LEAST_REACH else AFTER_OFFSET
         return Record(
             label,
             source,
