@@ -142,10 +142,10 @@ def alignments(stem: str, form: str = "b") -> None:
 
 
 @made
-def waves(stem: str) -> None:
+def waves(stem: str, count: int = UTTERANCES) -> None:
     random = np.random.default_rng(4)
     with kaldi.WaveWriter(f"ark,scp:{stem}.ark,{stem}.scp") as out:
-        for number in range(1000):
+        for number in range(count):
             samples = random.integers(-9000, 9000, (1, random.integers(32_000, 256_000))).astype("f4")
             out.write(key(number), kaldi.WaveData(sample_freq=16000, data=kaldi.FloatMatrix(samples)))
 

@@ -123,7 +123,6 @@ def fill_batch(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The batch of some located records, and the rows that each filled."""
     out, by_frames, starts, counts = _plan(records, len(records), request)
-    _pad(by_frames, counts, request.pad)
 
     def fill_one(i: int) -> None:
         if count := counts[i]:
@@ -132,13 +131,16 @@ def fill_batch(
     # Threads take records as they come to them, since one may start late.
     unfilled = iter(range(len(records)))
 
-    def fill_some(_part: slice) -> None:
+    def fill_some(part: slice) -> None:
+        if not part.start:  # The caller pads while the other threads wake up.
+            _pad(by_frames, counts, request.pad)
         for_each(fill_one, unfilled, at_once=locator.is_remote, nbytes=nbytes)
 
     def nbytes(i: int) -> int:
         return by_frames.strides[0]
 
     if len(records) == 1:
+        _pad(by_frames, counts, request.pad)
         fill_one(0)
     else:
         threads = min(len(records), out.nbytes // _BYTES_PER_THREAD) if nbytes(0) >= _BYTES_PER_RECORD else 1
