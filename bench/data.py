@@ -134,6 +134,19 @@ def embeddings(stem: str, count: int = EMBEDDINGS, size: int = 192) -> None:
 
 
 @made
+def embeddings_in_archives(stem: str, count: int) -> None:
+    """A folder of `count` archives, as so many jobs of an extractor leave them, and one scp."""
+    os.makedirs(stem, exist_ok=True)
+    random, lines = np.random.default_rng(2), []
+    for part, numbers in enumerate(np.array_split(range(EMBEDDINGS), count)):
+        with kaldi.FloatVectorWriter(f"ark,scp:{stem}/{part:04}.ark,{stem}.scp") as out:
+            for number in numbers.tolist():
+                out.write(key(number), random.standard_normal(192, np.float32))
+        lines.append(Path(f"{stem}.scp").read_text())
+    Path(f"{stem}.scp").write_text("".join(lines))
+
+
+@made
 def alignments(stem: str, form: str = "b") -> None:
     random = np.random.default_rng(3)
     with kaldi.Int32VectorWriter(f"ark,{form},scp:{stem}.ark,{stem}.scp") as out:
@@ -142,10 +155,10 @@ def alignments(stem: str, form: str = "b") -> None:
 
 
 @made
-def waves(stem: str, count: int = UTTERANCES) -> None:
+def waves(stem: str) -> None:
     random = np.random.default_rng(4)
     with kaldi.WaveWriter(f"ark,scp:{stem}.ark,{stem}.scp") as out:
-        for number in range(count):
+        for number in range(1000):
             samples = random.integers(-9000, 9000, (1, random.integers(32_000, 256_000))).astype("f4")
             out.write(key(number), kaldi.WaveData(sample_freq=16000, data=kaldi.FloatMatrix(samples)))
 

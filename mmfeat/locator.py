@@ -140,10 +140,12 @@ class Locator:
         name: bytes,
         held: Window = NOTHING,
         keep: bool = False,
+        will_be_read: bool = False,
     ) -> Readable:
         """The record of a row. `name` is its key as bytes, and `held` some bytes of its file that have been read.
 
-        A record to `keep` holds no bytes, so that each later read of it sees the file as it is then.
+        A record to `keep` holds no bytes, so that each later read of it sees the file as it is then. Of one that
+        `will_be_read`, the caller believes nothing until it has read the values.
         """
         file = entry.file
         source = self._sources.get(file) or self.archives.open(file)
@@ -164,7 +166,8 @@ class Locator:
             judge = self._judges.get(file) or self._new_judge(file, source, cut is not None)
             # Behind a URL, one request had better bring both the header and the values.
             ahead = table.likely_size(row, entry) if source.is_remote else 0
-            record = judge.follow(key, name, entry.offset, held, row, ahead if ahead <= REMOTE_NEAR else 0)
+            ahead = ahead if ahead <= REMOTE_NEAR else 0
+            record = judge.follow(key, name, entry.offset, held, row, ahead, will_be_read)
             self.last_judged_nbytes = record.nbytes
         if keep:
             record.let_go()

@@ -108,8 +108,12 @@ def read_in_order(
     on_error: Callable[[int, str, Error], Result] | None = None,
     *,
     wants_values: bool = False,
+    always_reads: bool = False,
 ) -> Iterator[Result]:
-    """`read(record)` for a few thousand rows. If a row fails, `on_error(row, key, error)` may give its result."""
+    """`read(record)` for a few thousand rows. If a row fails, `on_error(row, key, error)` may give its result.
+
+    If `read` `always_reads` the values into a copy, a line that is not resolved needs one check the fewer.
+    """
     if not len(rows):
         return iter(())
     table = locator.index.whole()
@@ -119,7 +123,9 @@ def read_in_order(
 
     def result_at(at: int, held: Window = NOTHING) -> Result:
         try:
-            return read(locate(table, numbers[at], entries[at], keys[at], names[at], held))
+            return read(
+                locate(table, numbers[at], entries[at], keys[at], names[at], held, False, always_reads)
+            )
         except Error as error:
             if on_error is None:
                 raise

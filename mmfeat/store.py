@@ -102,8 +102,8 @@ class Store(Mapping[str, Value]):
         return len(self.selection)
 
     def __iter__(self) -> Iterator[str]:
-        for rows in self.selection.chunks():
-            yield from self.index.whole().names(rows)
+        names = (self.index.whole().names(rows) for rows in self.selection.chunks())
+        return itertools.chain.from_iterable(names)
 
     def __contains__(self, key: object) -> bool:
         index = self.index
@@ -395,12 +395,18 @@ class Store(Mapping[str, Value]):
         return fill_batch(self.locator, self.records_at(rows), request)
 
     def read_each(
-        self, read: Callable[[Readable], Result], on_error: Callable[[int, str, Error], Result] | None = None
+        self,
+        read: Callable[[Readable], Result],
+        on_error: Callable[[int, str, Error], Result] | None = None,
+        *,
+        always_reads: bool = False,
     ) -> Iterator[Result]:
         """`read(record)` for every record in order. Where storage is slow, it is called ahead, on threads."""
         transformed = (lambda record: read(self._transformed(record))) if self.transforms else read
         chunks = (
-            read_in_order(self.locator, rows, transformed, on_error, wants_values=True)
+            read_in_order(
+                self.locator, rows, transformed, on_error, wants_values=True, always_reads=always_reads
+            )
             for rows in self.selection.chunks()
         )
         return itertools.chain.from_iterable(chunks)
@@ -412,7 +418,7 @@ class Store(Mapping[str, Value]):
             if run is not None:
                 yield from zip(chunk, map(np.array, run.values()), strict=True)
             else:
-                yield from zip(chunk, chunk.read_each(copy), strict=True)
+                yield from zip(chunk, chunk.read_each(copy, always_reads=not self.transforms), strict=True)
 
     def missing(self, keys: Sequence[object], *, always_suggest: bool = False) -> MissingKeyError:
         key = keys[0]

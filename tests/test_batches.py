@@ -1,6 +1,7 @@
 """`batch`, on one thread and on several."""
 
 import os
+from pathlib import Path
 
 import builders as b
 import numpy as np
@@ -81,6 +82,37 @@ def test_out_is_filled_or_left_alone(mixed):
     assert (out == 7).all()
     assert store.batch(["fm", "cm1-3"], out=out)[0] is out
     assert same(out[1, :3], values["cm1-3"]) and not out[1, 3:].any()
+
+
+@pytest.mark.parametrize("pad", [0, 0.0, -0.0, 1e-45, 256, np.nan])
+@pytest.mark.parametrize("dtype", ["<f4", ">f8"])
+@pytest.mark.parametrize("inner", [(), (3,), (2, 3)])
+def test_padding_has_the_very_bits_asked_for(pad, dtype, inner):
+    np.savez("a.npz", long=np.ones((4, *inner), "f4"), short=np.ones((1, *inner), "f4"))
+    expected = np.ones((2, 4, *inner), dtype)
+    expected[1, 1:] = pad
+    out = np.full_like(expected, 7)
+    mmfeat.open("a.npz").batch(["long", "short"], pad=pad, out=out)
+    assert out.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("change", ["rewritten", "cut"])
+def test_embeddings_from_many_archives_of_which_one_then_changes(is_slow, indexed, change):
+    def write(job, shift=0):
+        vectors = {f"job{job:02}-{i:02}": np.full(900, 100 * job + i + shift, "f4") for i in range(40)}
+        write_ark(f"{job:02}.ark", vectors, f"{job:02}.part")
+
+    for job in range(12):
+        write(job)
+    Path("all.scp").write_text("".join(path.read_text() for path in sorted(Path().glob("*.part"))))
+    store = (mmfeat.index if indexed else mmfeat.open)("all.scp")
+    wanted = [(job, i) for i in (35, 5, 20) for job in range(12)]
+    keys = [f"job{job:02}-{i:02}" for job, i in wanted]
+    assert ([100 * job + i for job, i in wanted] == store.batch(keys)[0].T).all()
+    write(7, shift=0.5) if change == "rewritten" else os.truncate("07.ark", 50_000)
+    with pytest.raises(mmfeat.StaleIndexError, match=r"07\.ark"):
+        store.batch(keys)
 
 
 def test_vectors_and_scalars():

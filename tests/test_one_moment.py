@@ -15,6 +15,7 @@ from builders import python, reals, same, write_ark
 import mmfeat
 import mmfeat.kaldiio as kaldiio
 from mmfeat.indexing import archives
+from mmfeat.storage import local, timing
 
 
 def flat(value, rows=50):
@@ -64,6 +65,31 @@ def test_an_archive_rewritten_before_its_first_read(corpus, indexed, rewrite, re
     with pytest.raises(mmfeat.StaleIndexError, match=r"b\.ark"):
         READS[read](store)
     assert same(mmfeat.open("feats.scp")["b"], flat(2))
+
+
+@pytest.mark.parametrize("begin", [mmfeat.stream, kaldiio.load_scp_sequential])
+@pytest.mark.parametrize("rows", [(3, 3), (900, 900), (900, 0), (0, 900)])
+@pytest.mark.parametrize("rewrite", ["values", "shape", "rubbish"])
+@pytest.mark.parametrize("cols", [1, 40])
+def test_an_archive_rewritten_in_the_middle_of_a_pass(monkeypatch, begin, rows, rewrite, cols):
+    def write(value):
+        write_ark("a.ark", {"b": np.full((rows[1], cols), value, "f4"), "a": flat(value, rows[0])}, "a.scp")
+
+    write(1)
+    # Backwards, so that the records share no request, and with no threads to read ahead.
+    Path("feats.scp").write_text("".join(reversed(Path("a.scp").read_text().splitlines(True))))
+    monkeypatch.setattr(timing.WaitTimer, "is_late", lambda self: False)
+    monkeypatch.setattr(local.FileSource, "is_worth_prefetching", lambda self, offset: False)
+    records = begin("feats.scp")
+    assert next(records)[0] == "a"
+    next_tick()
+    if rewrite == "values":
+        write(2)
+    else:
+        with open("a.ark", "r+b") as file:
+            file.write(b"b \0BFM \4\1\0\0\0\4\1\0\0\0" if rewrite == "shape" else b"b \0BFM rubbish")
+    with pytest.raises(mmfeat.StaleIndexError, match=r"a\.ark: the file has changed"):
+        next(records)
 
 
 def test_a_change_of_mode_is_no_rewrite(corpus):

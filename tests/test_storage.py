@@ -197,3 +197,15 @@ def test_an_unindexed_subset_fetches_no_more_than_a_guess_past_each_record(monke
     monkeypatch.setattr(local.FileSource, "prefetch", lambda self, start, stop: asked.append(stop - start))
     store.prefetch(list(store)[:4])
     assert 4 * 40_000 <= sum(asked) <= most * 4 * 40_000
+
+
+@pytest.mark.parametrize("size", [3, 192, 512, 2000])
+def test_an_unindexed_embedding_takes_one_request(monkeypatch, size):
+    vectors = {f"utt{i:02}": np.full(size, -i, "f4") for i in range(20)}
+    write_ark("a.ark", vectors | {"longer": reals(size + 50)}, "a.scp")
+    store, requests = mmfeat.open("a.scp"), []
+    store.read("utt19"), store.read("utt18")
+    monkeypatch.setattr(local, "pread", lambda *request: requests.append(request) or os.pread(*request))
+    assert all(same(store.read(key), value) for key, value in vectors.items())
+    assert len(requests) == len(vectors)
+    assert same(store.read("longer"), reals(size + 50))

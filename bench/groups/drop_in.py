@@ -80,7 +80,7 @@ def add_kind(
 # On a first pass over FM, CM2 and waves, everyone waits for the same copy by the kernel.
 add_kind("CM", partial(utterances, "CM", 300), 5, 5, compression_method=2)
 add_kind("CM2", partial(utterances, "CM2", 1000), 0.9, 1, compression_method=3)
-add_kind("FM", partial(utterances, "FM"), 0.9, 1)
+add_kind("FM", partial(utterances, "FM", 1000), 0.9, 1)
 add_kind("embeddings", partial(data.embeddings, 100_000), 1, 1)
 add_kind("alignments", data.alignments, 1, 1)
 add_kind("waves", data.waves, 0.9, 1)

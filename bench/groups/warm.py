@@ -107,6 +107,10 @@ add(
     headline=True,
 )
 add(
+    "`batch` of 1,024 embeddings from 80 archives",
+    lambda: races.embedding_batches(data.indexed(data.embeddings_in_archives(80)), 1024),
+)
+add(
     "`batch` of 32 CM utterances",
     lambda: races.padded_batches(utterances("CM")),
     8,

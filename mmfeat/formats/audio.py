@@ -45,7 +45,7 @@ _USUAL_HEADER = struct.Struct("<4sI12sHHIIHH4sI")
 _USUAL_CHUNKS = b"WAVEfmt \x10\0\0\0"
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 # sox, lame, arecord and ffmpeg each have a placeholder of their own, near 2 GiB or 4 GiB.
-_NEAR_2_GIB, _NEAR_4_GIB = range(0x7F000000, 0x80100000), range(0xFFF00000, 1 << 32)
+_NEAR_2_GIB, _PAST_2_GIB, _NEAR_4_GIB = 0x7F000000, 0x80100000, 0xFFF00000
 # sox scales its input's placeholder when it resamples or mixes, but never to less than this.
 _LEAST_SCALED_PLACEHOLDER = 1 << 24
 # Digital silence is FLAC's best case, at some thousands of samples a byte.
@@ -78,7 +78,7 @@ class _WaveHeader(NamedTuple):
 
 
 def _is_placeholder(nbytes: int) -> bool:
-    return nbytes in _NEAR_2_GIB or nbytes in _NEAR_4_GIB
+    return _NEAR_2_GIB <= nbytes < _PAST_2_GIB or _NEAR_4_GIB <= nbytes < 1 << 32
 
 
 def _file_start(buffer: Buffer, pos: int) -> int:
@@ -412,7 +412,7 @@ def encode_wave(value: object, rate: object) -> Encoded:
     hertz = float(rate) if is_number else 0.0  # type: ignore[arg-type]
     if not 0 < hertz * channels < 1 << 31 or not hertz.is_integer():
         raise UsageError(f"has rate={rate!r}, and a wave needs a whole number of samples a second")
-    if samples.nbytes >= _NEAR_2_GIB.start:
+    if samples.nbytes >= _NEAR_2_GIB:
         raise UsageError("is nearly 2 GiB or more, which readers take for a wave of unknown length")
     fields = (_PCM, channels, int(hertz), 2 * int(hertz) * channels, 2 * channels, 16)
     head = _USUAL_HEADER.pack(b"RIFF", 36 + samples.nbytes, _USUAL_CHUNKS, *fields, b"data", samples.nbytes)

@@ -70,15 +70,23 @@ class Judge:
         self._own_index = None
 
     def follow(
-        self, label: str, key: bytes, offset: int, held: Window = NOTHING, row: int = 0, ahead: int = 0
+        self,
+        label: str,
+        key: bytes,
+        offset: int,
+        held: Window = NOTHING,
+        row: int = 0,
+        ahead: int = 0,
+        will_be_read: bool = False,
     ) -> Record:
         """The record at `offset`, or the whole file's if that is not positive. It will go by `label`.
 
         Its `key` is compared with the stored one, unless it is empty. If its header is not among the `held` bytes,
-        it is read here, and as far as `ahead` bytes into the record.
+        it is read here, and as far as `ahead` bytes into the record. If a large record `will_be_read`, the check of the
+        file's version that follows that read vouches for this one too.
         """
         source = self.source
-        size = source.size
+        size, owes_check = source.size, False
         try:
             if not 0 < offset <= size:
                 if offset > size:
@@ -90,7 +98,8 @@ class Judge:
             buffer, base = held
             if held is NOTHING or start < base or min(offset + _MATRIX_HEADER, size) > base + len(buffer):
                 stop = offset + (ahead if ahead > self._reach else self._reach)
-                buffer, base = held = source.read(start, stop if stop < size else size), start
+                read, owes_check = source.read_unchecked if will_be_read else source.read, will_be_read
+                buffer, base = held = read(start, stop if stop < size else size), start
             pos = offset - base
             if key:
                 front = pos - key_distance
@@ -115,12 +124,15 @@ class Judge:
                 return self._ask_archive(label, key, offset, held)
             if offset + nbytes > size:
                 raise Truncated(nbytes, size - offset)
+            if nbytes > SMALL_RECORD and codec.header_decides:  # Its values will get a read of their own.
+                self._reach, owes_check = _LEAST_REACH, False
+            else:
+                self._reach = nbytes if known and nbytes > _LEAST_REACH else AFTER_OFFSET
         except Damage as damage:
             raise damage.at(source.path, max(offset, 0), decode_key(key) if key else None) from None
-        if nbytes > SMALL_RECORD and codec.header_decides:  # Its values will get a read of their own.
-            self._reach = _LEAST_REACH
-        else:
-            self._reach = nbytes if known and nbytes > _LEAST_REACH else AFTER_OFFSET
+        finally:
+            if owes_check:
+                source.check()
         return Record(
             label,
             source,
