@@ -428,3 +428,16 @@ def test_the_loader_changes_no_value_in_silence(store):
 def test_each_part_of_a_concatenation_keeps_its_pad(store):
     both = ConcatDataset([Dataset(store, pad=-1), Dataset(store, pad=-7)])
     assert collate([both[0], both[len(store)], both[1]])["data"][:2, -1, 0].tolist() == [-1, -7]
+
+
+@pytest.mark.parametrize("start", [None, "fork", "spawn"])
+def test_accelerates_epoch_holds_only_for_its_own_passes(store, start):
+    accelerate = pytest.importorskip("accelerate")
+    dataset = Dataset(store, frames=50)
+    workers = {"num_workers": 1, "multiprocessing_context": start} if start else {}
+    prepared = accelerate.Accelerator(cpu=True).prepare(DataLoader(dataset, 4, collate_fn=collate, **workers))
+    first = crops(prepared)
+    plain = DataLoader(dataset, 4, collate_fn=collate, num_workers=1)
+    assert first != crops(plain) != crops(plain)
+    dataset.set_epoch(0)
+    assert crops(plain) == first

@@ -10,7 +10,7 @@ import torch
 
 from ..errors import UsageError
 from .fields import Arrays
-from .trainers import with_repeats
+from .trainers import is_in_accelerates_pass, with_repeats
 
 # Tools round the end of an utterance in different ways.
 _FORGIVEN_ROWS = 2
@@ -80,11 +80,16 @@ class Draws:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        # The epoch, and how often it has been set. In shared memory, so that they reach persistent workers.
-        self._state = torch.zeros(2, dtype=torch.int64).share_memory_()
+        # The epoch, how often it has been set, and whether unasked. Shared, to reach persistent workers.
+        self._state = torch.zeros(3, dtype=torch.int64).share_memory_()
+        self._is_accelerates_copy = False
         self._times_set = 0
         self._passes: dict[int, int] = {}
         self._repeats: dict[int, int] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        """A spawned worker has a stack of its own, so it is told whose worker it is."""
+        return vars(self) | {"_is_accelerates_copy": is_in_accelerates_pass()}
 
     def set_epoch(self, epoch: int, *, is_unasked: bool) -> None:
         """A trainer that states an epoch again, unasked, does not mean to repeat its crops."""
@@ -92,14 +97,17 @@ class Draws:
         self._passes = {epoch: earlier + is_unasked}
         self._state[0] = with_repeats(epoch, earlier)
         self._state[1] += 1
+        self._state[2] = is_unasked
 
     def bits(self, positions: np.ndarray, samplers_epoch: int | None) -> np.ndarray:
         if samplers_epoch is not None:  # `BucketSampler` gives each record once an epoch.
             return _bits(positions, self._seed, samplers_epoch)
         slots = np.arange(len(positions))
-        epoch, times_set = self._state.tolist()
+        epoch, times_set, is_unasked = self._state.tolist()
+        # Nobody would advance Accelerate's epoch for the passes of another loader.
+        is_left_over = is_unasked and not (self._is_accelerates_copy or is_in_accelerates_pass())
         # PyTorch seeds each worker anew on each pass, from the generator of the main process.
-        if not times_set:
+        if is_left_over or not times_set:
             return _bits(positions * len(positions) + slots, self._seed, int(torch.randint(1 << 62, ())))
         if times_set != self._times_set or len(self._repeats) > _MAX_REMEMBERED_DRAWS:
             self._times_set, self._repeats = times_set, {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import traceback
 from types import FrameType
 
@@ -23,6 +24,14 @@ def counts_passes(caller: FrameType) -> bool:
     """Whether Accelerate is stating the epoch unasked. It counts only the passes that ran to their end."""
     frames = itertools.takewhile(is_trainer, (frame for frame, _ in traceback.walk_stack(caller)))
     return any(frame.f_code.co_qualname in _ACCELERATES_PASSES for frame in frames)
+
+
+def is_in_accelerates_pass() -> bool:
+    """Whether Accelerate's loader is fetching or starting its workers. A forked one inherits that stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_qualname not in _ACCELERATES_PASSES:
+        frame = frame.f_back
+    return frame is not None
 
 
 def with_repeats(epoch: int, repeats: int) -> int:
