@@ -1,5 +1,6 @@
 """Fresh data through Kaldi's own programs, in both directions."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from builders import read_plain_ark, reals, same, write_ark
 
 import mmfeat
+from mmfeat import kaldiio
 
 
 def awkward_matrices():
@@ -160,3 +162,30 @@ def test_a_pipe_from_kaldi(kaldi):
     assert [key for key, _ in mmfeat.stream("ark:copy-feats ark:in.ark ark,t:- 2>/dev/null |")] == ["a", "b"]
     with pytest.raises(mmfeat.CommandError):
         list(mmfeat.stream("ark:gunzip -c absent.gz 2>/dev/null | copy-feats ark:- ark:- 2>/dev/null |"))
+
+
+@pytest.mark.parametrize("options", [{}, {"text": True}, {"compress": 2}, {"resume": True}, None])
+@pytest.mark.parametrize(
+    ("program", "value"), [("copy-int-vector", [1, 2]), ("copy-vector", [1.5, 2]), ("copy-feats", [[1.5, 2]])]
+)
+def test_an_empty_list_is_of_the_kind_before_it(kaldi, program, value, options):
+    values = {"a": value, "b": [], "c": (), "d": value}
+    if options is None:
+        kaldiio.save_ark("a.ark", values)
+    else:
+        if "resume" in options:
+            with mmfeat.Writer("a.ark") as out:
+                out["a"] = values.pop("a")
+        with mmfeat.Writer("a.ark", **options) as out:
+            out.write_many(list(values), values.values())
+    kaldi(program, "ark:a.ark", "ark:copy.ark")
+    for path in "a.ark", "copy.ark":
+        assert mmfeat.open(path).lengths.tolist() == [len(value), 0, 0, len(value)]
+
+
+def test_an_empty_list_that_comes_first_is_real(kaldi):
+    with warnings.catch_warnings(action="error"), mmfeat.Writer("a.ark") as out:
+        out["a"], out["b"] = [], [1.5]
+    kaldi("copy-vector", "ark:a.ark", "ark:-")
+    with pytest.warns(mmfeat.MmfeatWarning, match="'a' is an empty.*int32"), mmfeat.Writer("a.ark") as out:
+        out["a"], out["b"], out["c"] = [], [], [1]

@@ -18,6 +18,7 @@ from ..formats.listing import decode_key
 from ..formats.lists import location_of
 from ..write.appending import Appender
 from ..write.destinations import as_location, check_scp, open_whole, refuse_protected
+from ..write.empties import Empties
 from ..write.keys import archive_key
 from ..write.streams import is_stream
 from .files import check_endian, parse_specifier
@@ -101,6 +102,7 @@ class _Output:
     def __init__(self, ark: Any, scp: Any, mode: str, flush: bool = False) -> None:
         self._flush = flush
         name = ark if isinstance(ark, str | os.PathLike) else getattr(ark, "name", None)
+        self._empties = Empties(str(name or "the archive"))
         if scp is not None and (not _is_plain_file(name) or str(name).startswith("<")):
             raise UsageError("an scp can point only into an archive that is a file with a name")
         if isinstance(scp, str | os.PathLike):
@@ -130,7 +132,7 @@ class _Output:
         name = archive_key(key)
         try:
             if encoding or type(value) is not np.ndarray:
-                layout, pieces = _encode(value, *encoding)
+                layout, pieces = _encode(self._empties.typed(key, value), *encoding)
             else:
                 layout, pieces = records.encode(value, _NO_META)
         except UsageError as error:
@@ -142,6 +144,8 @@ class _Output:
         if self._flush:
             for file in filter(None, (self._ark.file, self._scp)):
                 file.flush()
+        if layout.codec is not self._empties.codec:
+            self._empties.follow(layout.codec)
 
 
 def save_ark(

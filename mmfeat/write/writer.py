@@ -23,6 +23,7 @@ from . import bulk
 from .appending import Piece
 from .copying import StoredRun
 from .destinations import Destination, check_scp, destination, refuse_protected
+from .empties import Empties
 from .keys import MAX_RECENT, SortedKeys, key_array, pack_archive_keys
 from .sinks import AppendingSink, FileSink, FolderSink, Sink, StreamSink
 
@@ -111,6 +112,9 @@ class Writer:
             except BaseException:
                 self._sink.abandon(keep=True)
                 raise
+        self._empties = Empties(self.path)
+        if isinstance(self._sink, FileSink) and self._sink.ledger is not None:  # It may have been resumed.
+            self._empties.codec = next(reversed(self._sink.ledger.listing.codecs), None)
 
     def __enter__(self) -> Self:
         return self
@@ -159,6 +163,8 @@ class Writer:
         Once this returns, the record outlives the process. A key or value that is refused, a full disk and Ctrl-C
         all leave the writer usable.
         """
+        if type(value) is not np.ndarray:
+            value = self._empties.typed(key, value)
         self.write_encoded(key, *self._encoded(key, value, meta))
 
     def _encoded(self, key: str, value: ArrayLike, meta: dict[str, Any]) -> tuple[Layout, list[Piece]]:
@@ -201,6 +207,8 @@ class Writer:
                     raise
             if len(keys.recent) >= MAX_RECENT:
                 keys.spill()
+            if layout.codec is not self._empties.codec:
+                self._empties.follow(layout.codec)
 
     def write_many(self, keys: Iterable[str], arrays: Iterable[ArrayLike]) -> None:
         """Add a record for each key, with the same result as a `write` of each.
@@ -259,6 +267,7 @@ class Writer:
             self._is_unsettled = True
             self._sink.keys.add_run(SortedKeys.of(keys, self._sink.put_run(run)))
             self._is_unsettled = False
+        self._empties.follow(run.codec)
 
     def close(self) -> None:
         """Give the files their names. If this fails, the ``.partial`` stays for `resume=True`."""
