@@ -162,3 +162,15 @@ def test_garbage_after_piped_gzip_is_damage():
         list(mmfeat.stream(io.BytesIO(data)))
     with pytest.warns(mmfeat.MmfeatWarning, match="only the 1 records"):
         assert list(dict(mmfeat.stream(io.BytesIO(data), salvage=True))) == ["a"]
+
+
+@pytest.mark.parametrize("numbers", [(0, 0, 7), (0, 5, 0)])
+def test_a_zero_before_a_cut_is_not_taken_for_an_empty_list(numbers):
+    data = b"".join(b"k%d \0B\4%c\0\0\0" % each for each in enumerate(numbers))
+    whole = gzip.compress(data, 0)
+    for size in range(3, len(whole)):
+        values = []
+        with pytest.raises(mmfeat.FormatError):
+            values.extend(value.tolist() for _, value in mmfeat.stream(io.BytesIO(whole[:size])))
+        assert values == list(numbers[: len(values)])
+    assert len(values) >= 2 * bool(numbers[1])

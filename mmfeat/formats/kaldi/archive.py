@@ -195,6 +195,8 @@ def each_arriving(source: Source, hints: Hints) -> Iterator[Arrived | runs.Run]:
             if pipe and layout.nbytes >= _LEAST_TAKEN and isinstance(layout.codec, matrix.Plain | audio.Wave):
                 yield from _take_large(scanner, pipe, layout.codec)
     except FormatError:
-        yield from _release(held, kinds, scalars)
+        # What would have settled them is lost, and in binary a wrong guess is another value: 0 or an empty list.
+        if hints.salvage or all(parsed.layout.codec.is_text for parsed, _ in held):
+            yield from _release(held, kinds, scalars)
         raise
     yield from _release(held, kinds, scalars)
