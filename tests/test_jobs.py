@@ -281,3 +281,19 @@ def test_a_task_that_fails_keeps_its_warnings():
     with ThreadPoolExecutor(1) as pool, pytest.raises(mmfeat.FormatError) as raised:
         list(mmfeat.parallel.run(task, [1, 2], pool, "trying"))
     assert raised.value.__notes__ == ["Warning: part 1 is odd"]
+
+
+@pytest.mark.parametrize("keys", ["stem", "path"])
+def test_an_exported_scp_is_one_that_can_be_read(keys):
+    write_ark("one.ark", {"utt": reals(2, 2)})
+    write_ark("two.ark", {"a": reals(2, 2), "b": reals(2, 2)})
+    assert list(mmfeat.index("two.ark", keys=keys, scp="two.scp")) == ["two/a", "two/b"]
+    assert mmfeat.verify("two.scp") == []
+    with pytest.raises(mmfeat.UsageError, match=r"one\.ark: .* renamed=True"):
+        mmfeat.index(["two.ark", "one.ark"], keys=keys, scp="out.scp")
+    assert not os.path.exists("out.scp")
+    mmfeat.index(["two.ark", "one.ark"], keys=keys, scp="out.scp", renamed=True)
+    assert mmfeat.verify("out.scp", renamed=True) == []
+    os.rename("two.ark", "t o.ark")
+    with pytest.raises(mmfeat.UsageError, match="whitespace"):
+        mmfeat.index("t o.ark", keys=keys, scp="out.scp")
