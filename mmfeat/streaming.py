@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
@@ -33,7 +32,7 @@ from .record import Readable, Record, Value, whole_copy
 from .specifiers import Specifier, read_specifier
 from .storage import gzip as gzipped
 from .storage.buffered import in_order
-from .storage.pipe import PipeSource, command_pipe, open_pipe
+from .storage.pipe import PipeSource, command_pipe, open_pipe, standard_input
 from .storage.source import Cursor, Source
 from .storage.storages import LOCAL
 from .urls import is_url, name_of
@@ -171,7 +170,7 @@ def records_of_archive(source: Source, options: Options) -> Iterator[Record]:
 @contextlib.contextmanager
 def opened(location: str, options: Options) -> Iterator[IO[bytes] | Cursor]:
     if location == "-":
-        yield sys.stdin.buffer
+        yield standard_input()
     elif location.endswith("|"):
         with command_pipe(location[:-1].strip()) as pipe:
             yield pipe

@@ -342,3 +342,39 @@ def test_terminals():
     assert "binary" in on_a_terminal(*COMMAND, "cat", "a.ark")
     code = "import mmfeat.progress as p, mmfeat.cli as c; p._DELAY = -1; c.main(['index', 'a.ark', '--format', 'ark'])"
     assert "%|" in on_a_terminal(sys.executable, "-c", code)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("cat - <&-", 1, "standard input: it is closed"),
+        ("cat a.ark --keys - <&-", 1, "standard input: it is closed"),
+        ("ls a.ark <&- >&-", 1, "Bad file descriptor"),
+        ("cat a.ark >&-", 1, "Bad file descriptor"),
+        ("convert a.ark - >&-", 1, "Bad file descriptor"),
+        ("ls a.ark >/dev/full", 1, "No space left"),
+        ("convert a.ark b.ark <&- >&-", 0, ""),
+        ("index a.ark 2>&-", 0, ""),
+        ("ls missing.ark 2>&-", 1, ""),
+    ],
+)
+def test_a_closed_standard_stream_matters_only_if_it_is_used(line, status, message):
+    done = subprocess.run(["sh", "-c", f'"$@" {line}', "sh", *COMMAND], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", bool(message))
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    "line", ["index a.ark --scp -", "index a.ark --scp /dev/stdout", "convert a.ark -", "stats a.ark -o -"]
+)
+def test_an_output_that_nobody_reads_ends_quietly(line):
+    theirs, ours = os.pipe()
+    os.close(theirs)
+    done = subprocess.run(COMMAND + line.split(), stdout=ours, stderr=subprocess.PIPE)
+    os.close(ours)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_command_that_stops_reading_is_an_error():
+    write_ark("large.ark", {"a": reals(100_000, 2)})
+    assert b"Broken pipe" in run("convert large.ark |true", 1).stderr

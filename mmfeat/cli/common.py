@@ -18,6 +18,7 @@ from ..arriving import Arriving, one_pass
 from ..errors import Error, UsageError, printable, require
 from ..formats.listing import encode_key
 from ..specifiers import STANDARD_STREAM, read_specifier
+from ..storage.pipe import standard_input
 from ..storage.storage_options import StorageOptions
 from ..storage.storages import Storages
 from ..store import Store
@@ -83,7 +84,7 @@ def listed_keys(args: Namespace) -> list[str]:
     if is_url(path := args.keys):
         data = Storages(StorageOptions(args.storage_options)).remote.read(path)
     else:
-        with open(sys.stdin.fileno() if path == STANDARD_STREAM else path, "rb") as file:
+        with open(standard_input().fileno() if path == STANDARD_STREAM else path, "rb") as file:
             data = file.read()
     lines = io.StringIO(data.decode("utf-8-sig", "surrogateescape"), newline=None)
     return [line.split(None, 1)[0] for line in lines if line.strip()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import signal
+import sys
 import zlib
 from collections.abc import Iterator
 from gzip import BadGzipFile
@@ -12,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..errors import CommandError, Error, FormatError, file_error
+from ..errors import CommandError, Error, FileError, FormatError, file_error
 from .source import Cursor, MemorySource, Source, Window
 
 UNKNOWN_SIZE = 1 << 62
@@ -160,3 +161,9 @@ def open_pipe(path: str) -> IO[bytes]:
         return open(path, "rb", buffering=0)
     except OSError as error:
         raise file_error(path, error) from None
+
+
+def standard_input() -> IO[bytes]:
+    if sys.stdin is None:
+        raise FileError("standard input: it is closed")
+    return sys.stdin.buffer
