@@ -184,3 +184,30 @@ def test_verify_finds_an_empty_segment_and_a_missing_speaker(folder):
     Path("data/utt2spk").write_text("a anna\nb \nc anna\n")
     Path("data/spk2utt").unlink()
     assert [problem[:2] for problem in mmfeat.verify("data")] == [("length", "c"), ("speaker", "b")]
+
+
+@pytest.mark.parametrize(
+    ("durations", "absent", "expected"),
+    [
+        ("0.63 1.5 0.5", "", []),
+        ("0.65 1.50 0.7", "", []),  # The segment c ends after its recording.
+        ("0.65 1.5 0.3", "", [("length", "c")]),
+        ("6.5 2 0.5", "", [("length", "a"), ("length", "b")]),
+        ("0.65 99 0.3", "wav.scp", []),
+        ("6.5 -1 0.5", "wav.scp", [("length", "a"), ("length", "b")]),
+        ("0.65 nan 0.5", "", [("nonfinite", "b")]),
+        ("0.65 1.5 long", "", [("damage", None), ("missing", "c")]),
+    ],
+)
+def test_durations_of_segments(with_features, durations, absent, expected):
+    Path("data/utt2dur").write_text("a {}\nb {}\nc {}\n".format(*durations.split()))
+    if absent:
+        Path("data", absent).unlink()
+    assert [problem[:2] for problem in mmfeat.verify("data")] == expected
+
+
+def test_durations_of_waves(folder):
+    for name in TABLES.keys() - {"wav.scp"}:
+        (folder / name).unlink()
+    Path("data/utt2dur").write_text("mono 1.98\nstereo 4\n")
+    assert [problem[:2] for problem in mmfeat.verify("data")] == [("length", "stereo")]

@@ -16,7 +16,7 @@ from .base import Records, Transform
 from .ranges import Part
 
 # As extract-segments does, clip an end that is up to so many seconds late.
-_MAX_OVERSHOOT = 0.5
+MAX_OVERSHOOT = 0.5
 # The headers of so many recordings are remembered.
 _MAX_KNOWN = 4096
 
@@ -63,7 +63,7 @@ class Segment(NamedTuple):
         length, channels, rate = recording
         seconds = length / rate
         end = seconds if self.end == -1 else self.end
-        fits = 0 <= self.start <= min(end, seconds) and end <= seconds + _MAX_OVERSHOOT
+        fits = 0 <= self.start <= min(end, seconds) and end <= seconds + MAX_OVERSHOOT
         if not (fits and 0 <= (self.channel or 0) < channels):
             raise FormatError(
                 f"{self.path}: the segment {self.key!r} lies outside its recording {self.recording!r} "
