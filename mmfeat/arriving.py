@@ -94,7 +94,7 @@ def one_pass(source: Any, **options: Any) -> Iterator[Store | Arriving]:
 
         if known is not None:
             spool = streaming.spool_for(piped, known)
-            yield open_temporary(spool.name, save, spool.options, spool.prefix)
+            yield open_temporary(piped.name, spool.name, save, spool.options, spool.prefix)
             return
         arriving = Arriving(piped.name, given, records())
         if given.segments:

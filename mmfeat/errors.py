@@ -24,6 +24,9 @@ from .urls import without_credentials
 _MARK = "\0\x1f"
 _FLAGS = {"keys": "key-by"}
 
+stand_ins: dict[str, str] = {}
+"""For the path of each temporary copy, what the user gave. Messages name that instead."""
+
 
 def printable(text: str) -> str:
     """Escape whatever would move a terminal's cursor or break a line."""
@@ -58,6 +61,8 @@ class Message(str):
 
     def __new__(cls, text: object) -> Self:
         source = marked(text)
+        for path, name in stand_ins.copy().items():  # Another thread or a finalizer may change them.
+            source = source.replace(path, name)
         message = super().__new__(cls, _worded(source, for_command_line=False))
         message.marked = source
         return message

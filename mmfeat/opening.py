@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .errors import Error, UsageError, marked, warn
+from .errors import Error, UsageError, marked, stand_ins, warn
 from .indexing.index import Index
 from .locator import Locator
 from .options import Options, Path, make_options
@@ -94,7 +94,7 @@ def as_store(source: Store | Path | Iterable[Path] | Mapping[str, Any], **option
         raise TypeError(f"{min(options)}= is an option of mmfeat.open, and this store is already open")
     if isinstance(source, Store):
         return source
-    return open_temporary("mapping.npz", functools.partial(_write_npz, source), make_options())
+    return open_temporary("the mapping", "mapping.npz", functools.partial(_write_npz, source), make_options())
 
 
 def _write_npz(arrays: Mapping[str, Any], path: str) -> None:
@@ -119,27 +119,38 @@ def _write_npz(arrays: Mapping[str, Any], path: str) -> None:
                 np.lib.format.write_array(member, array)
 
 
-def open_temporary(name: str, write: Callable[[str], object], options: Options, specifier: str = "") -> Store:
-    """A store needs a file, so `write(path)` makes a temporary one, which lasts as long as the store."""
-    import tempfile
+class Temporary:
+    """The place for a copy of `origin`, which is what messages call it. Its folder also takes its sidecars."""
 
-    folder = tempfile.mkdtemp(prefix="mmfeat-")
+    def __init__(self, origin: str, name: str) -> None:
+        import tempfile
+
+        self.folder, self._owner = tempfile.mkdtemp(prefix="mmfeat-"), os.getpid()
+        self.path = os.path.join(self.folder, name)
+        stand_ins[self.path] = origin
+
+    def close(self) -> None:
+        import shutil
+
+        stand_ins.pop(self.path, None)
+        if os.getpid() == self._owner:  # A forked child leaves it to its parent.
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def open_temporary(
+    origin: str, name: str, write: Callable[[str], object], options: Options, specifier: str = ""
+) -> Store:
+    """A store needs a file, so `write(path)` makes a temporary one, which lasts as long as the store."""
+    temporary = Temporary(origin, name)
     try:
-        write(path := os.path.join(folder, name))
-        store = open_with(specifier + path, options._replace(index_dir=folder))
+        write(temporary.path)
+        store = open_with(specifier + temporary.path, options._replace(index_dir=temporary.folder))
     except BaseException:
-        _remove(folder, os.getpid())
+        temporary.close()
         raise
     store.locator.output_index_dir = options.index_dir
-    weakref.finalize(store.locator, _remove, folder, os.getpid())
+    weakref.finalize(store.locator, temporary.close)
     return store
-
-
-def _remove(folder: str, owner: int) -> None:
-    import shutil
-
-    if os.getpid() == owner:  # A forked child leaves it to its parent.
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def open(

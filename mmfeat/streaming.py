@@ -26,7 +26,7 @@ from .formats.kaldi import archive
 from .formats.kaldi.archive import Arrived, each_arriving
 from .formats.table import HEAD, by_content, by_suffix, refuse_by_name
 from .indexing.content import hints_for
-from .opening import Skipped, open_every_line
+from .opening import Skipped, Temporary, open_every_line
 from .options import Options, absolute, make_options
 from .record import Readable, Record, Value, whole_copy
 from .specifiers import Specifier, read_specifier
@@ -107,11 +107,10 @@ def save_rest(source: PipeSource, path: str) -> None:
 
 
 def _from_spooled(source: PipeSource, spool: Spool, copy: Copy) -> Iterator[Streamed]:
-    import tempfile
-
-    with tempfile.TemporaryDirectory(prefix="mmfeat-") as folder:
-        save_rest(source, path := os.path.join(folder, spool.name))
-        yield from _from_store(spool.prefix + path, spool.options._replace(index_dir=folder), copy)
+    with contextlib.closing(Temporary(source.path, spool.name)) as temporary:
+        save_rest(source, temporary.path)
+        options = spool.options._replace(index_dir=temporary.folder)
+        yield from _from_store(spool.prefix + temporary.path, options, copy)
 
 
 def recognise(piped: Piped, file: IO[bytes] | Cursor) -> tuple[PipeSource, str | None]:
@@ -215,6 +214,14 @@ def _is_archive(path: str, table: str | None, options: Options) -> bool:
     return table == "ark" or archive.sniff_arrays(head, 0)
 
 
+def given_name(source: Any) -> str:
+    """What messages call a location or an open file."""
+    if isinstance(source, str | os.PathLike):
+        return "standard input" if source == "-" else os.fspath(source)
+    name = getattr(source, "name", None)
+    return name if isinstance(name, str) and name else "the stream"
+
+
 def as_piped(source: Any, options: Options) -> Piped | None:
     """None for what has to be opened as a store."""
     if hasattr(source, "read"):
@@ -222,8 +229,7 @@ def as_piped(source: Any, options: Options) -> Piped | None:
             if not hasattr(source, "buffer"):
                 raise UsageError("a file object to stream must be binary, as from open(path, 'rb')")
             source = source.buffer
-        name = getattr(source, "name", None)
-        name = name if isinstance(name, str) and name else "the stream"
+        name = given_name(source)
         return Piped(name, contextlib.nullcontext(source), Specifier(None, name), options)
     if isinstance(source, str | os.PathLike):
         # Only text that the caller typed is a specifier. A Path object or an existing name never runs.
@@ -234,7 +240,7 @@ def as_piped(source: Any, options: Options) -> Piped | None:
             is_stream(source) or _is_archive(location, specifier.table, options)
         ):
             salvage = options.salvage or (specifier.permissive and specifier.table == "ark")
-            name = "standard input" if location == "-" else location
+            name = given_name(location)
             return Piped(name, opened(location, options), specifier, options._replace(salvage=salvage))
     return None
 

@@ -3,10 +3,12 @@
 import json
 import pickle
 import warnings
+from pathlib import Path
 
 import pytest
 
 import mmfeat
+from mmfeat import kaldiio
 from mmfeat.errors import Message, either, marked, option, warn
 
 TEXT = f"my text=1.ark: pass {option('allow_pipes', True)}, {option('keys')} or {option('root', 'a b')}"
@@ -47,3 +49,24 @@ def test_an_error_can_be_stored_and_quoted():
 )
 def test_credentials_that_are_typed_loosely_stay_out_of_messages(url):
     assert str(mmfeat.FileError(f"{url}: it is gone")).lower() == "http://host/a.ark: it is gone"
+
+
+@pytest.mark.parametrize("content", [b"a missing.ark:2\n", b"a x.ark:2\na x.ark:2\n", b"a\n"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        mmfeat.stats,
+        lambda source: list(mmfeat.stream(source)),
+        lambda source: kaldiio.load_scp(source.removeprefix("scp:"))["a"],
+    ],
+)
+def test_a_piped_list_goes_by_its_command(content, read):
+    Path("a.scp").write_bytes(content)
+    with pytest.raises(mmfeat.Error) as raised:
+        read("scp:cat a.scp |")
+    assert "mmfeat-" not in str(raised.value) and "cat a.scp |" in str(raised.value)
+
+
+def test_a_mapping_is_not_named_by_its_temporary_file():
+    with pytest.raises(mmfeat.MissingKeyError, match=r"^the mapping: "):
+        mmfeat.convert({"a": [1.0]}, "out.ark", keys=["b"])

@@ -19,7 +19,7 @@ from ..opening import open_temporary, open_with, segmented
 from ..options import make_options
 from ..record import Readable, Record, Value
 from ..store import Store
-from ..streaming import for_one_pass, is_stream, values_of
+from ..streaming import for_one_pass, given_name, is_stream, values_of
 from .files import check_endian, open_like_kaldi, parse_specifier
 from .utils import seekable
 
@@ -98,11 +98,13 @@ def _scp_text(fname: Any, separator: str | None) -> bytes:
 class _Table:
     """An scp or segments. One that is not a plain file is read from a temporary copy, and pickles as its text."""
 
-    def __init__(self, source: Store | bytes, options: Any, specifier: str = "") -> None:
-        self._arguments = source, options, specifier
+    def __init__(self, source: Store | bytes, options: Any, specifier: str = "", origin: str = "") -> None:
+        self._arguments = source, options, specifier, origin
         if isinstance(source, bytes):
             content = source
-            source = open_temporary("given", lambda path: Path(path).write_bytes(content), options, specifier)
+            source = open_temporary(
+                origin, "given", lambda path: Path(path).write_bytes(content), options, specifier
+            )
         self.store = source
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,7 +118,7 @@ def _open_table(
     options = for_one_pass(options) if in_order else options
     specifier = "scp,p:" if permissive else "scp:"
     if separator is not None or is_stream(fname):
-        return _Table(_scp_text(fname, separator), options, specifier)
+        return _Table(_scp_text(fname, separator), options, specifier, given_name(fname))
     path = os.fspath(fname)
     store = open_with(path if path.endswith(".scp") and not permissive else specifier + path, options)
     return _Table(store, options)
@@ -166,7 +168,8 @@ def _segments(segments: Any, separator: str | None) -> _Table:
     if separator is None and not is_stream(segments):
         return _Table(open_with(segments, options), options)
     text = _text_of(segments)
-    return _Table(text if separator is None else text.replace(encode_key(separator), b" "), options)
+    text = text if separator is None else text.replace(encode_key(separator), b" ")
+    return _Table(text, options, origin=given_name(segments))
 
 
 def _loader(fname: Any, separator: str | None, segments: Any, **given: Any) -> _Loader:
