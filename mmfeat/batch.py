@@ -112,7 +112,8 @@ def _plan(records: Sequence[Readable], size: int, request: Request) -> _Plan:
 def _pad(by_frames: np.ndarray, counts: list[int], pad: float) -> None:
     if min(counts) == by_frames.shape[1]:
         return
-    if not any(np.array(pad, by_frames.dtype).tobytes()):  # NumPy sets bytes twice as fast as wider values.
+    # NumPy sets bytes twice as fast as wider values.
+    if type(by_frames) is np.ndarray and not any(np.array(pad, by_frames.dtype).tobytes()):
         by_frames, pad = by_frames[..., None].view(np.uint8), 0
     for i, count in enumerate(counts):
         by_frames[i, count:] = pad

@@ -9,7 +9,10 @@ Value = TypeVar("Value")
 
 
 class cached_property(Generic[Value]):
-    """Before Python 3.12 `functools` has one that locks, and a child that is forked meanwhile waits for ever."""
+    """Before Python 3.12 `functools` has one that locks, and a child that is forked meanwhile waits for ever.
+
+    Threads that race may each compute the value, and get their own.
+    """
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

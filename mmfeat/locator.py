@@ -167,6 +167,8 @@ class Locator:
             # Behind a URL, one request had better bring both the header and the values.
             ahead = table.likely_size(row, entry) if source.is_remote else 0
             ahead = ahead if ahead <= REMOTE_NEAR else 0
+            # A range is held against the record's shape before any value is read.
+            will_be_read = will_be_read and table.ranges is None
             record = judge.follow(key, name, entry.offset, held, row, ahead, will_be_read)
             self.last_judged_nbytes = record.nbytes
         if keep:

@@ -108,11 +108,11 @@ def read_in_order(
     on_error: Callable[[int, str, Error], Result] | None = None,
     *,
     wants_values: bool = False,
-    always_reads: bool = False,
+    will_be_read: bool = False,
 ) -> Iterator[Result]:
     """`read(record)` for a few thousand rows. If a row fails, `on_error(row, key, error)` may give its result.
 
-    If `read` `always_reads` the values into a copy, a line that is not resolved needs one check the fewer.
+    `will_be_read` is for a `read` that begins by copying the record's values, as `Locator.locate` explains.
     """
     if not len(rows):
         return iter(())
@@ -124,7 +124,7 @@ def read_in_order(
     def result_at(at: int, held: Window = NOTHING) -> Result:
         try:
             return read(
-                locate(table, numbers[at], entries[at], keys[at], names[at], held, False, always_reads)
+                locate(table, numbers[at], entries[at], keys[at], names[at], held, will_be_read=will_be_read)
             )
         except Error as error:
             if on_error is None:

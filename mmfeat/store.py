@@ -399,13 +399,13 @@ class Store(Mapping[str, Value]):
         read: Callable[[Readable], Result],
         on_error: Callable[[int, str, Error], Result] | None = None,
         *,
-        always_reads: bool = False,
+        will_be_read: bool = False,
     ) -> Iterator[Result]:
         """`read(record)` for every record in order. Where storage is slow, it is called ahead, on threads."""
         transformed = (lambda record: read(self._transformed(record))) if self.transforms else read
         chunks = (
             read_in_order(
-                self.locator, rows, transformed, on_error, wants_values=True, always_reads=always_reads
+                self.locator, rows, transformed, on_error, wants_values=True, will_be_read=will_be_read
             )
             for rows in self.selection.chunks()
         )
@@ -418,7 +418,7 @@ class Store(Mapping[str, Value]):
             if run is not None:
                 yield from zip(chunk, map(np.array, run.values()), strict=True)
             else:
-                yield from zip(chunk, chunk.read_each(copy, always_reads=not self.transforms), strict=True)
+                yield from zip(chunk, chunk.read_each(copy, will_be_read=not self.transforms), strict=True)
 
     def missing(self, keys: Sequence[object], *, always_suggest: bool = False) -> MissingKeyError:
         key = keys[0]

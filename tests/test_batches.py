@@ -115,6 +115,12 @@ def test_embeddings_from_many_archives_of_which_one_then_changes(is_slow, indexe
         store.batch(keys)
 
 
+def test_out_may_be_a_subclass(mixed):
+    out = np.ma.masked_all((2, 41, 19), "f4")
+    mixed[0].batch(["cm1-3", "cm1-41"], out=out)
+    assert not out.mask[0, 3:].any() and not out[0, 3:].any()
+
+
 def test_vectors_and_scalars():
     write_ark("v.ark", {"a": reals(5), "b": reals(3), "i": np.array([4, 5], "i4")})
     store = mmfeat.open("v.ark")

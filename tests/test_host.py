@@ -99,7 +99,9 @@ def test_a_program_may_end_in_the_middle_of_a_pass_over_slow_storage(goes_on):
     Path("stalling.py").write_text(
         textwrap.dedent("""
         import threading, time
+        from mmfeat.storage import overlap
         from mmfeat.storage.local import FileSource
+        overlap._SECONDS_ON_EXIT = 0.1
         read, has_stalled = FileSource.read, threading.Event()
         FileSource.is_worth_prefetching = lambda *_: True
         def stall(self, start, stop):
@@ -125,6 +127,70 @@ def test_a_program_may_end_in_the_middle_of_a_pass_over_slow_storage(goes_on):
     """
     done = python(code, goes_on)
     assert (done.stdout, done.stderr) == ("11" if goes_on else "0", "")
+
+
+SLOW_PASS = """
+        import gc, signal, threading, time
+        from mmfeat.storage.local import FileSource
+        signal.alarm(60)
+        FileSource.is_worth_prefetching = lambda *_: True
+        is_inside = threading.Event()
+"""
+
+
+def test_pythons_exit_does_not_stop_a_function_in_the_middle():
+    write_ark("a.ark", {f"u{i}": reals(2000, 80) for i in range(4)})
+    code = """
+        def function(key, values):
+            if key == "u1" and threading.current_thread().daemon:
+                is_inside.set()
+                time.sleep(1)
+                print("whole")
+            return values
+        values = iter(mmfeat.open("a.ark").map(function).values())
+        next(values)
+        assert is_inside.wait(20)
+    """
+    assert python(SLOW_PASS + code).stdout == "whole\n"
+
+
+def test_a_dropped_pass_may_be_collected_by_its_own_thread():
+    code = """
+        from mmfeat.storage.overlap import overlapped
+        is_dropped = threading.Event()
+        def collect(number):
+            if number:
+                is_dropped.wait()
+                gc.collect()
+                is_inside.set()
+        gc.disable()
+        cycle = [overlapped(collect, range(2), at_once=True)]
+        cycle.append(cycle)
+        next(cycle[0])
+        time.sleep(0.2)
+        del cycle
+        is_dropped.set()
+        assert is_inside.wait(20)
+    """
+    python(SLOW_PASS + code)
+
+
+def test_threads_that_batch_from_many_archives_leave_descriptors_free():
+    for i in range(45):
+        write_ark(f"{i}.ark", {f"u{i}-{j}": reals(8) for j in range(2)})
+    code = """
+        import resource, threading
+        from concurrent.futures import ThreadPoolExecutor
+        from mmfeat.storage import gather
+        stores = [mmfeat.open("*.ark") for _ in range(8)]
+        stores[0].batch(list(stores[0]))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        all_there, in_parts = threading.Barrier(8, timeout=20), gather.in_parts
+        gather.in_parts = lambda *arguments: (all_there.wait(), in_parts(*arguments))[1]
+        with ThreadPoolExecutor(8) as pool:
+            assert {len(data) for data, _ in pool.map(lambda store: store.batch(list(store)), stores)} == {90}
+    """
+    python(code)
 
 
 def test_descriptors_stay_within_a_quarter_of_the_limit():

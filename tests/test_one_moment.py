@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import python, reals, same, write_ark
+from builders import kaldi_record, python, reals, same, write_ark
 
 import mmfeat
 import mmfeat.kaldiio as kaldiio
@@ -31,6 +31,13 @@ def corpus(request, monkeypatch):
     for job in "ab":
         write_ark(f"{job}.ark", {job: flat(1)})
     Path("feats.scp").write_text("a a.ark:2\nb b.ark:2\n")
+
+
+@pytest.fixture
+def cached(monkeypatch):
+    """No read seems to wait, so no thread reads ahead."""
+    monkeypatch.setattr(timing.WaitTimer, "is_late", lambda self: False)
+    monkeypatch.setattr(local.FileSource, "is_worth_prefetching", lambda self, offset: False)
 
 
 def next_tick():
@@ -71,15 +78,13 @@ def test_an_archive_rewritten_before_its_first_read(corpus, indexed, rewrite, re
 @pytest.mark.parametrize("rows", [(3, 3), (900, 900), (900, 0), (0, 900)])
 @pytest.mark.parametrize("rewrite", ["values", "shape", "rubbish"])
 @pytest.mark.parametrize("cols", [1, 40])
-def test_an_archive_rewritten_in_the_middle_of_a_pass(monkeypatch, begin, rows, rewrite, cols):
+def test_an_archive_rewritten_in_the_middle_of_a_pass(cached, begin, rows, rewrite, cols):
     def write(value):
         write_ark("a.ark", {"b": np.full((rows[1], cols), value, "f4"), "a": flat(value, rows[0])}, "a.scp")
 
     write(1)
-    # Backwards, so that the records share no request, and with no threads to read ahead.
+    # Backwards, so that the records share no request.
     Path("feats.scp").write_text("".join(reversed(Path("a.scp").read_text().splitlines(True))))
-    monkeypatch.setattr(timing.WaitTimer, "is_late", lambda self: False)
-    monkeypatch.setattr(local.FileSource, "is_worth_prefetching", lambda self, offset: False)
     records = begin("feats.scp")
     assert next(records)[0] == "a"
     next_tick()
@@ -89,6 +94,18 @@ def test_an_archive_rewritten_in_the_middle_of_a_pass(monkeypatch, begin, rows, 
         with open("a.ark", "r+b") as file:
             file.write(b"b \0BFM \4\1\0\0\0\4\1\0\0\0" if rewrite == "shape" else b"b \0BFM rubbish")
     with pytest.raises(mmfeat.StaleIndexError, match=r"a\.ark: the file has changed"):
+        next(records)
+
+
+def test_a_rewrite_in_the_middle_of_a_pass_is_not_blamed_on_a_range(cached):
+    write_ark("a.ark", {"b": flat(1, 900), "a": flat(1, 900)}, "a.scp")
+    lines = reversed(Path("a.scp").read_text().splitlines())
+    Path("feats.scp").write_text("".join(f"{line}[800:899]\n" for line in lines))
+    next(records := mmfeat.stream("feats.scp"))
+    next_tick()
+    with open("a.ark", "r+b") as file:
+        file.write(b"b " + kaldi_record(flat(2, 100)))
+    with pytest.raises(mmfeat.StaleIndexError, match="the file has changed"):
         next(records)
 
 

@@ -7,6 +7,7 @@ options takes another name, and whatever is learnt later goes into a companion: 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import zlib
 from collections.abc import Iterator
@@ -109,8 +110,8 @@ class Catalog:
             if version is None:
                 return True
             stamps_now.append(version.stamp)
-        stamps_were = zip(costs, known, stamps_now, strict=True)
-        if sum(cost for cost, version, now in stamps_were if version.stamp != now) > _RESTAMP_FROM:
+        is_new = (version.stamp != now for version, now in zip(known, stamps_now, strict=True))
+        if sum(itertools.compress(costs, is_new)) > _RESTAMP_FROM:
             self.save_companion(table, "stamps", Header(), {"stamps": np.array(stamps_now, "<i8")})
         return False
 

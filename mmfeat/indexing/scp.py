@@ -36,6 +36,7 @@ SMALL_ARCHIVE = 16 << 20
 """An archive below this size is simply scanned when in any doubt."""
 
 _MATRIX_HEADER, _VECTOR_HEADER = 32, matrix.MARKED[b"FV "].head
+# Enough for the header of a matrix or of a usual wave.
 _LEAST_REACH = 96
 _MAY_START_RECORD = re.compile(rb"\s|.(?:\0|RIF| \[|NPY|AUDI)", re.DOTALL)
 _MATRICES = {matrix.MARKER + token: codec for token, codec in matrix.MARKED.items()}
@@ -98,7 +99,8 @@ class Judge:
             buffer, base = held
             if held is NOTHING or start < base or min(offset + _MATRIX_HEADER, size) > base + len(buffer):
                 stop = offset + (ahead if ahead > self._reach else self._reach)
-                read, owes_check = source.read_unchecked if will_be_read else source.read, will_be_read
+                owes_check = will_be_read
+                read = source.read_unchecked if owes_check else source.read
                 buffer, base = held = read(start, stop if stop < size else size), start
             pos = offset - base
             if key:
@@ -125,7 +127,8 @@ class Judge:
             if offset + nbytes > size:
                 raise Truncated(nbytes, size - offset)
             if nbytes > SMALL_RECORD and codec.header_decides:  # Its values will get a read of their own.
-                self._reach, owes_check = _LEAST_REACH, False
+                owes_check = False
+                self._reach = _LEAST_REACH
             else:
                 self._reach = nbytes if known and nbytes > _LEAST_REACH else AFTER_OFFSET
         except Damage as damage:

@@ -140,10 +140,12 @@ def decode(form: int, data: Any, pos: int, rows: int, cols: int, start: int, lef
     height, width = out.shape
     if not (height and width):
         return True
+    if not (0 < rows <= len(data) and 0 < cols <= len(data)):  # Or the sums below could wrap.
+        return False
     if not (0 <= start <= rows - height and 0 <= left <= cols - width):
         return False
     column_nbytes = rows + 8 if form == 1 else 2 * rows if form == 2 else rows
-    if not (0 <= pos <= len(data) and 0 < column_nbytes <= (len(data) - pos - HEADER) // cols):
+    if not (0 <= pos <= len(data) and column_nbytes <= (len(data) - pos - HEADER) // cols):
         return False
     header, target = np.int64(data.ctypes.data) + pos, np.int64(out.ctypes.data)
     stop, right = start + height, left + width

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,61 @@ def merge_near(
     return firsts, np.maximum.reduceat(stops, firsts) - starts[firsts]
 
 
+class _Requests(NamedTuple):
+    """Reads into one buffer, in the order of their files. Each array has a value for each read."""
+
+    open_file: Callable[[int], Source]
+    files: np.ndarray
+    offsets: np.ndarray
+    sizes: np.ndarray
+    buffer: bytearray
+    positions: np.ndarray
+
+    def file_bounds(self, start: int, stop: int) -> list[int]:
+        """Where each file's reads begin among those, and where the last one's end."""
+        files = self.files[start:stop]
+        return [start, *(np.flatnonzero(files[1:] != files[:-1]) + start + 1).tolist(), stop]
+
+    def read_file_by_file(self, start: int, stop: int, at_once: bool) -> None:
+        def read(part: slice) -> None:
+            source = self.open_file(int(self.files[part.start]))
+            source.read_many(self.offsets[part], self.sizes[part], self.buffer, self.positions[part])
+
+        for_each(
+            read, itertools.starmap(slice, itertools.pairwise(self.file_bounds(start, stop))), at_once=at_once
+        )
+
+    def read_across_files(self, bounds: list[int], threads: int) -> bool:
+        """Each thread reads in one call, with no Python for each file. False unless all files have descriptors."""
+        numbers = self.files[bounds[:-1]].tolist()
+        # The descriptors close as soon as these objects go.
+        opened = list(filter(None, overlapped(lambda number: open_file_of(self.open_file(number)), numbers)))
+        if len(opened) < len(numbers):
+            return False
+        fds, out = (
+            np.repeat([file.fd for file in opened], np.diff(bounds)),
+            np.frombuffer(self.buffer, np.uint8),
+        )
+
+        def read(part: slice) -> None:
+            done = read_until_wait(fds[part], self.offsets[part], self.sizes[part], out, self.positions[part])
+            if part.start + done < part.stop:
+                self.read_file_by_file(part.start + done, part.stop, at_once=True)
+
+        in_parts(read, len(fds), threads)
+        for_each(lambda number: self.open_file(number).check(), numbers)
+        return True
+
+    def read(self, threads: int, at_once: bool) -> None:
+        count = len(self.files)
+        bounds, threads = self.file_bounds(0, count), min(threads, count // _REQUESTS_PER_THREAD)
+        if len(bounds) > 2 and count >= MANY_RANGES and not at_once:
+            with pool.pinning(len(bounds) - 1) as has_room:
+                if has_room and self.read_across_files(bounds, threads):
+                    return
+        in_parts(lambda part: self.read_file_by_file(part.start, part.stop, at_once), count, threads)
+
+
 def gather(
     open_file: Callable[[int], Source],
     files: np.ndarray,
@@ -58,31 +114,7 @@ def gather(
     files, offsets = files[firsts], starts[firsts]
     positions = np.cumsum(sizes) - sizes + MARGIN
     buffer = bytearray(int(positions[-1] + sizes[-1]))
-
-    begins_file = (np.flatnonzero(files[1:] != files[:-1]) + 1).tolist()
-    numbers, fds = files[[0, *begins_file]].tolist(), None
-    # One call then reads from all the files. It holds no GIL, so threads do not take turns at it.
-    if begins_file and len(files) >= MANY_RANGES and not at_once and len(numbers) <= pool.capacity():
-        held = list(overlapped(lambda number: open_file_of(open_file(number)), numbers))
-        if None not in held:
-            fds = np.repeat([file.fd for file in held if file], np.diff([0, *begins_file, len(files)]))
-
-    def read_of_one_file(bounds: tuple[int, int]) -> None:
-        part = slice(*bounds)
-        open_file(int(files[part.start])).read_many(offsets[part], sizes[part], buffer, positions[part])
-
-    def read_part(part: slice) -> None:
-        start, stop = part.start, part.stop
-        if fds is not None:
-            memory = np.frombuffer(buffer, np.uint8)
-            start += read_until_wait(fds[part], offsets[part], sizes[part], memory, positions[part])
-        if start < stop:
-            bounds = itertools.pairwise([start, *(at for at in begins_file if start < at < stop), stop])
-            for_each(read_of_one_file, bounds, at_once=at_once or fds is not None)
-
-    in_parts(read_part, len(files), min(threads, len(files) // _REQUESTS_PER_THREAD))
-    if fds is not None:
-        for_each(lambda number: open_file(number).check(), numbers)
+    _Requests(open_file, files, offsets, sizes, buffer, positions).read(threads, at_once)
     found = np.empty(len(order), np.int64)
     found[order] = starts + np.repeat(positions - offsets, np.append(firsts[1:], len(order)) - firsts)
     return buffer, found

@@ -59,8 +59,8 @@ def read_until_wait(
 
 
 def open_file_of(source: Source) -> OpenFile | None:
-    """The descriptor of a source that is read by position."""
-    return source._file or source._reopen() if type(source) is FileSource else None
+    """The descriptor of a source that is always read by position, which a `MappedSource` is not."""
+    return (source._file or source._reopen()) if type(source) is FileSource else None
 
 
 class FileSource(Source):

@@ -5,12 +5,14 @@ The threads are our own because those of `concurrent.futures` refuse work once t
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable
 from typing import Generic, TypeVar
 
@@ -25,6 +27,8 @@ MAX_BYTES_IN_FLIGHT = 64 << 20
 # One task's wait says little about the rest, so this many are always allowed.
 _LEAST_DEPTH = 20
 _IDLE_SECONDS = 2
+# How long running tasks are waited for when their results are dropped, and when Python exits.
+_SECONDS_ON_CLOSE, _SECONDS_ON_EXIT = 2, 10
 # The caller takes this much more of a part than the other threads, which must first wake up.
 _HEAD_START = 0.25
 
@@ -61,11 +65,12 @@ class _Job(Generic[Task, Result]):
                 raise self._error
             return self._result
 
-    def cancel(self) -> None:
-        """Make sure that the call is not running, and never will."""
-        if not self._is_orphaned() and not self._claimed.acquire(blocking=False):
-            with self._running:
-                pass
+    def cancel(self, deadline: float | None = None) -> None:
+        """Make sure that the call is not running, and never will. Past the `deadline` it is left to end by itself."""
+        if self._is_orphaned() or self._claimed.acquire(blocking=False):
+            return
+        if self._running.acquire(timeout=-1 if deadline is None else max(0, deadline - time.monotonic())):
+            self._running.release()
 
     def abandon(self) -> None:
         """Spare the call if it has not begun, without waiting for it if it has."""
@@ -81,9 +86,10 @@ class _Workers:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = self._unfinished = 0
+        self._is_closed = False
 
     def submit(self, job: Callable[[], None]) -> None:
-        if sys.is_finalizing():  # No other thread runs any more, and one may have stopped with the lock held.
+        if self._is_closed:
             return
         with self._lock:
             if self._threads <= self._unfinished and self._threads < MAX_THREADS:
@@ -95,10 +101,23 @@ class _Workers:
                 self._unfinished += 1
                 self._jobs.put(job)
 
+    def close(self) -> None:
+        """Leave new jobs to their callers, and let the running ones end.
+
+        Python's exit stops a daemon thread wherever it is. Inside PyTorch or other C++, that aborts the process.
+        """
+        self._is_closed, deadline = True, time.monotonic() + _SECONDS_ON_EXIT
+        while self._unfinished and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def _run(self, job: Callable[[], None]) -> None:
+        if not self._is_closed:
+            job()
+
     def _work(self) -> None:
         while True:
             try:
-                self._jobs.get(timeout=_IDLE_SECONDS)()
+                self._run(self._jobs.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
                 with self._lock:
                     if self._threads > self._unfinished:
@@ -118,6 +137,7 @@ def _forget_workers() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_workers)
+atexit.register(lambda: _workers.close())
 
 
 def in_background(function: Callable[[Task], Result], task: Task) -> _Job[Task, Result]:
@@ -137,7 +157,8 @@ def overlapped(
 ) -> Generator[Result, None, None]:
     """`map(function, tasks)`, on this thread until a task has waited for storage, and then on many.
 
-    Results and errors come in the tasks' order. When the iteration ends in any way, no task is still running.
+    Results and errors come in the tasks' order. When the iteration ends or raises, no task is still running.
+    If it is closed early, running tasks get a moment to end.
 
     Parameters
     ----------
@@ -165,7 +186,7 @@ def overlapped(
         else:
             return
     jobs: collections.deque[tuple[_Job[Task, Result], int]] = collections.deque()
-    in_flight = 0
+    in_flight, deadline = 0, None
     try:
         for task in remaining:
             size = nbytes(task) if nbytes else 0
@@ -178,9 +199,13 @@ def overlapped(
         while jobs:
             yield jobs[0][0].result()
             jobs.popleft()
+    except GeneratorExit:
+        # The garbage collector may close this inside one of its own tasks, or under a lock that they need.
+        deadline = time.monotonic() + _SECONDS_ON_CLOSE
+        raise
     finally:
         for job, _ in reversed(jobs):
-            job.cancel()
+            job.cancel(deadline)
 
 
 def for_each(

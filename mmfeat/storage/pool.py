@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import resource
 import weakref
+from collections.abc import Iterator
 from typing import Protocol
 
 MAX_OPEN = 4096
@@ -19,6 +21,8 @@ class Holder(Protocol):
 
 
 _holders: collections.deque[weakref.ref[Holder]] = collections.deque()
+_pinned: dict[object, int] = {}
+os.register_at_fork(after_in_child=_pinned.clear)
 
 
 def capacity() -> int:
@@ -35,3 +39,19 @@ def admit(holder: Holder) -> None:
         while len(_holders) > room:
             if (oldest := _holders.popleft()()) is not None:
                 oldest.release()
+
+
+@contextlib.contextmanager
+def pinning(count: int) -> Iterator[bool]:
+    """Whether the caller may keep so many descriptors open for now, although the pool may let go of them.
+
+    All callers together may keep as many as the pool itself does.
+    """
+    caller = object()
+    try:
+        _pinned[caller] = count
+        if not (has_room := sum(_pinned.copy().values()) <= capacity()):
+            _pinned[caller] = 0
+        yield has_room
+    finally:
+        _pinned.pop(caller, None)
