@@ -82,7 +82,7 @@ class _Plan(NamedTuple):
 
     out: np.ndarray
     by_frames: np.ndarray
-    """`out`, with an axis of frames also if the records are scalars."""
+    """`out` as a plain array, with an axis of frames also if the records are scalars."""
     starts: list[int]
     counts: list[int]
 
@@ -106,14 +106,14 @@ def _plan(records: Sequence[Readable], size: int, request: Request) -> _Plan:
     out = output((size,) if inner is None else (size, int(frames), *inner), stored, dtype, out)
     if type(pad) is not int or pad:
         check_pad(pad, out.dtype)
-    return _Plan(out, out[:, None] if inner is None else out, starts, counts)
+    plain = np.asarray(out)
+    return _Plan(out, plain[:, None] if inner is None else plain, starts, counts)
 
 
 def _pad(by_frames: np.ndarray, counts: list[int], pad: float) -> None:
     if min(counts) == by_frames.shape[1]:
         return
-    # NumPy sets bytes twice as fast as wider values.
-    if type(by_frames) is np.ndarray and not any(np.array(pad, by_frames.dtype).tobytes()):
+    if not any(np.array(pad, by_frames.dtype).tobytes()):  # NumPy sets bytes twice as fast as wider values.
         by_frames, pad = by_frames[..., None].view(np.uint8), 0
     for i, count in enumerate(counts):
         by_frames[i, count:] = pad
@@ -155,11 +155,12 @@ def batch_of_run(
     """The same for many small records of one shape, read at once. None if they are not such."""
     if request.starts is not None or (run := read_run(locator, rows, as_array=True)) is None:
         return None
+    values = run.values()
+    if request.out is None and request.frames is None and request.dtype is None:
+        request = request._replace(out=values)  # NumPy skips a copy of an array onto itself.
     out, by_frames, _, (count,) = _plan([run.first], len(rows), request)
     np.copyto(
-        by_frames[:, :count],
-        run.values().reshape(len(rows), -1, *by_frames.shape[2:])[:, :count],
-        "same_kind",
+        by_frames[:, :count], values.reshape(len(rows), -1, *by_frames.shape[2:])[:, :count], "same_kind"
     )
     by_frames[:, count:] = request.pad
     return out, np.full(len(rows), count)

@@ -13,10 +13,10 @@ from .indexing.archives import Archives, Moment
 from .indexing.index import Index
 from .indexing.inputs import as_texts, find_inputs, one_file
 from .indexing.pointer import Pointer, check_inputs
-from .indexing.table import Entry, Rows, Table, record_of
+from .indexing.table import Entry, Rows, Table
 from .kernels.jit import undisturbed
 from .options import Options, Path
-from .record import Readable
+from .record import Readable, Record
 from .storage.source import NOTHING, REMOTE_NEAR, Source, Window
 from .transforms.ranges import with_range
 
@@ -147,7 +147,7 @@ class Locator:
         A record to `keep` holds no bytes, so that each later read of it sees the file as it is then. Of one that
         `will_be_read`, the caller believes nothing until it has read the values.
         """
-        file = entry.file
+        _, offset, nbytes, rows, cols, file, number, crc, distance, _ = entry
         source = self._sources.get(file) or self.archives.open(file)
         if table is not self.index.table:  # Opening a file has shown the saved shapes to be out of date.
             table = self.index.whole()
@@ -157,10 +157,10 @@ class Locator:
             if cut.is_in_table:
                 return self._cuts.from_table(cut, source.path)
             name = cut.stored_key
-        if entry.codec:
-            name = name if self._has_stored_keys else b""
-            record = record_of(
-                entry, table.codecs[entry.codec - 1], source, held, key, name, self._discard_index
+        if number:
+            codec, name = table.codecs[number - 1], name if self._has_stored_keys else b""
+            record = Record(
+                key, source, offset, codec, nbytes, rows, cols, held, distance, name, self._discard_index, crc
             )
         else:
             judge = self._judges.get(file) or self._new_judge(file, source, cut is not None)
@@ -169,7 +169,7 @@ class Locator:
             ahead = ahead if ahead <= REMOTE_NEAR else 0
             # A range is held against the record's shape before any value is read.
             will_be_read = will_be_read and table.ranges is None
-            record = judge.follow(key, name, entry.offset, held, row, ahead, will_be_read)
+            record = judge.follow(key, name, offset, held, row, ahead, will_be_read)
             self.last_judged_nbytes = record.nbytes
         if keep:
             record.let_go()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .errors import UsageError
-from .record import Readable, whole_copy
+from .record import Readable, Record
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -53,19 +53,20 @@ def read_array(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """A slice of rows as a dense array of the caller's own."""
-    if dtype is None and out is None and stop is None and not start and record.stored.codec.is_native:
-        return whole_copy(record)  # There is nothing to convert or to fit.
+    is_whole = dtype is None and out is None and stop is None and not start
+    if is_whole and type(record) is Record and record.codec.is_native:
+        return record.read(0, record.length, True)  # There is nothing to convert or to fit.
     if not record.is_array:
         raise UsageError(
             f"{record.key!r} is a {record.stored.codec.name} record, not an array; use store[key]"
         )
     if not (shape := record.shape):
         out = output((), record.dtype, dtype, out)
-        record.fill(out.reshape(1), 0)
+        record.fill(np.asarray(out).reshape(1), 0)
         return out
     if start or stop is not None:
         start, stop, _ = slice(start, stop).indices(shape[0])
         shape = (max(0, stop - start), *shape[1:])
     out = output(shape, record.dtype, dtype, out)
-    record.fill(out, start or 0)
+    record.fill(np.asarray(out), start or 0)
     return out

@@ -91,7 +91,7 @@ class Record:
     held_nbytes
         How far past the offset they reach. It is negative unless they reach back to the start of the front.
     stored_key
-        What the front must start with. It is empty unless the record lies after its own key.
+        What the front must start with: the `name` given, if the record lies just after that key, or else nothing.
     header_crc
         The front's checksum in the index. None if there is no index to hold it against, as for a pipe's record or
         a line that has just been followed. Such a record must hold its front if it is to be kept.
@@ -126,7 +126,7 @@ class Record:
         cols: int,
         held: Window = NOTHING,
         key_distance: int = 0,
-        stored_key: bytes = b"",
+        name: bytes = b"",
         discard_index: Callable[[], None] | None = None,
         header_crc: int | None = None,
     ) -> None:
@@ -135,7 +135,7 @@ class Record:
         self.length, self.cols, self.held = length, cols, held
         is_held = held is not NOTHING and held[1] <= offset - key_distance
         self.held_nbytes = held[1] + len(held[0]) - offset if is_held else -1
-        self.key_distance, self.stored_key = key_distance, stored_key
+        self.key_distance, self.stored_key = key_distance, name if key_distance == len(name) + 1 else b""
         self.discard_index, self.header_crc = discard_index, header_crc
 
     @property

@@ -116,9 +116,10 @@ def test_embeddings_from_many_archives_of_which_one_then_changes(is_slow, indexe
 
 
 def test_out_may_be_a_subclass(mixed):
-    out = np.ma.masked_all((2, 41, 19), "f4")
-    mixed[0].batch(["cm1-3", "cm1-41"], out=out)
-    assert not out.mask[0, 3:].any() and not out[0, 3:].any()
+    (store, values), out = mixed, np.ma.ones((2, 41, 19), "f4")
+    assert store.batch(["cm1-3", "cm1-41"], out=out)[0] is out
+    assert same(out.data[0, :3], values["cm1-3"]) and not out[0, 3:].any()
+    assert same(store.read("cm2-41", out=out[1]).data, values["cm2-41"])
 
 
 def test_vectors_and_scalars():

@@ -30,7 +30,7 @@ from .files import Role
 from .index import Index, own_index
 from .renaming import Line, is_renaming
 from .scanning import scan_source
-from .table import AFTER_OFFSET, BEFORE_KEY, Entry, record_of
+from .table import AFTER_OFFSET, BEFORE_KEY, Entry
 
 SMALL_ARCHIVE = 16 << 20
 """An archive below this size is simply scanned when in any doubt."""
@@ -93,7 +93,7 @@ class Judge:
                 if offset > size:
                     raise self._stale(key, offset, f"the file has only {size} bytes")
                 return self._whole_file(label, key)
-            key_distance, stored_key = len(key) + 1 if key else 0, key
+            key_distance = len(key) + 1 if key else 0
             start = offset - key_distance - BEFORE_KEY
             start = start if start > 0 else 0
             buffer, base = held
@@ -112,7 +112,7 @@ class Judge:
                 if not has_own_key:
                     if not self._trusts_offsets:
                         return self._ask_archive(label, key, offset, held)
-                    key_distance, stored_key = 0, b""
+                    key_distance = 0
             if known := self._last_vector.get(header := buffer[pos : pos + _VECTOR_HEADER]):
                 codec, nbytes, rows, cols = known
             elif marked := self._matrices.get(header[:5]):
@@ -137,17 +137,7 @@ class Judge:
             if owes_check:
                 source.check()
         return Record(
-            label,
-            source,
-            offset,
-            codec,
-            nbytes,
-            rows,
-            cols,
-            held,
-            key_distance,
-            stored_key,
-            self._discard_index,
+            label, source, offset, codec, nbytes, rows, cols, held, key_distance, key, self._discard_index
         )
 
     def _parse(self, held: Window, key: bytes, offset: int, *, has_own_key: bool) -> Layout | None:
@@ -193,11 +183,13 @@ class Judge:
         self, label: str, key: bytes, stored_key: bytes, entry: Entry, codecs: list[Codec], held: Window
     ) -> Record:
         """A record as its file's own scan found it. Under another key, only its header can be checked."""
-        codec = codecs[entry.codec - 1]
-        if entry.key_distance and stored_key != key:
-            header = self.source.read(entry.offset, entry.offset + codec.head)
-            entry = entry._replace(header_crc=crc32(header), key_distance=0)
-        return record_of(entry, codec, self.source, held, label, key, self._discard_index)
+        _, offset, nbytes, rows, cols, _, number, crc, distance, _ = entry
+        source, codec = self.source, codecs[number - 1]
+        if distance and stored_key != key:
+            crc, distance = crc32(source.read(offset, offset + codec.head)), 0
+        return Record(
+            label, source, offset, codec, nbytes, rows, cols, held, distance, key, self._discard_index, crc
+        )
 
     def _archive_index(self) -> Index:
         if (index := self._own_index) is None:

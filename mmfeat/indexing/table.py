@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 from zlib import crc32
 
@@ -17,8 +17,6 @@ from ..formats.kaldi import matrix  # noqa: F401  # The usual codecs; see `_code
 from ..formats.listing import EXACT, ROW, Listing, decode_key
 from ..formats.strings import Strings
 from ..kernels.jit import undisturbed
-from ..record import Record
-from ..storage.source import Source, Window
 from ..storage.timing import Recheck
 from .files import FILE, check_files
 from .header import CodecSpec
@@ -62,23 +60,6 @@ _new = tuple.__new__  # A named tuple's own constructor would take as long as th
 
 def each_entry(entries: np.ndarray) -> Iterator[Entry]:
     return map(_new, [Entry] * len(entries), _ROW.iter_unpack(entries.tobytes()))
-
-
-def record_of(
-    entry: Entry,
-    codec: Codec,
-    source: Source,
-    held: Window,
-    key: str,
-    name: bytes,
-    discard_index: Callable[[], None] | None,
-) -> Record:
-    """The record of a resolved row. `name` is the key that its file should hold before it, if it holds one."""
-    _, offset, nbytes, rows, cols, _, _, crc, distance, _ = entry
-    stored_key = name if distance == len(name) + 1 else b""
-    return Record(
-        key, source, offset, codec, nbytes, rows, cols, held, distance, stored_key, discard_index, crc
-    )
 
 
 def slot_shift(count: int) -> int:
