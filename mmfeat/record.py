@@ -183,7 +183,8 @@ class Record:
             out = np.empty(codec.shape(stop - start, self.cols), codec.dtype)
             self._read_straight_into(out, start)
             return out
-        elif stop - start == rows:
+        elif stop - start == rows or (codec.has_column_runs and nbytes <= self.cols * self.source.near):
+            # One request for the whole is cheaper than one for each short column.
             buffer, pos = self._fetch(nbytes)
         else:
             count = stop - start

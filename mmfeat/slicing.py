@@ -74,7 +74,8 @@ def select(record: Readable, index: tuple[Any, ...]) -> Value:
     stored = record.stored
     if not (stored.codec.by_rows or record.is_array):
         raise UsageError(f"{record.key!r} is a {stored.codec.name} record, which has no rows to slice")
-    rows = _narrow(index[0], record.length, 0) if record.shape else None
+    has_rows = stored.codec.ndim if record is stored else record.shape
+    rows = _narrow(index[0], record.length, 0) if has_rows else None
     if rows is None:
         return frozen(sliced(record.read(0, record.length), index))
     start, stop, first = rows

@@ -46,6 +46,8 @@ class Codec:
     """Whether `decode` can give a range of rows."""
     by_columns: ClassVar[bool] = False
     """Whether `decode_block` saves work when it is given only some of the columns."""
+    has_column_runs = False
+    """Whether `spans` gives a run of bytes for each column."""
     is_array: ClassVar[bool] = True
     header_decides: ClassVar[bool] = False
     """Whether two records with the same header have the same size and shape."""

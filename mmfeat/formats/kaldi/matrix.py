@@ -52,6 +52,7 @@ class Compressed(Codec, family="compressed"):
         super().__init__(name, dtype, head, ndim, inner)
         self.form = int(name[2:] or 1)
         self.code_size = 2 if self.form == 2 else 1
+        self.has_column_runs = self.form == 1
         self.column_head = 8 if self.form == 1 else 0
 
     def size(self, rows: Any, cols: Any) -> Any:
