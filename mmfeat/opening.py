@@ -125,16 +125,22 @@ class Temporary:
     def __init__(self, origin: str, name: str) -> None:
         import tempfile
 
-        self.folder, self._owner = tempfile.mkdtemp(prefix="mmfeat-"), os.getpid()
+        self.folder = tempfile.mkdtemp(prefix="mmfeat-")
         self.path = os.path.join(self.folder, name)
         stand_ins[self.path] = origin
+        # This also runs at exit, while Python can still import.
+        self._remove = weakref.finalize(self, _remove, self.folder, self.path, os.getpid())
 
     def close(self) -> None:
-        import shutil
+        self._remove()
 
-        stand_ins.pop(self.path, None)
-        if os.getpid() == self._owner:  # A forked child leaves it to its parent.
-            shutil.rmtree(self.folder, ignore_errors=True)
+
+def _remove(folder: str, path: str, owner: int) -> None:
+    import shutil
+
+    stand_ins.pop(path, None)
+    if os.getpid() == owner:  # A forked child leaves it to its parent.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def open_temporary(

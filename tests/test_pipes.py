@@ -174,3 +174,15 @@ def test_a_zero_before_a_cut_is_not_taken_for_an_empty_list(numbers):
             values.extend(value.tolist() for _, value in mmfeat.stream(io.BytesIO(whole[:size])))
         assert values == list(numbers[: len(values)])
     assert len(values) >= 2 * bool(numbers[1])
+
+
+def test_an_unfinished_stream_leaves_no_copy_behind_at_exit(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    np.savez("a.npz", a=np.ones(3), b=np.ones(3))
+    code = """
+        def main(): pass  # Any function keeps the globals alive until the modules are gone.
+        next(records := mmfeat.stream("cat a.npz |"))
+        assert os.listdir(os.environ["TMPDIR"])
+    """
+    assert b.python(code, env=os.environ | {"TMPDIR": str(scratch)}).stderr == ""
+    assert not list(scratch.iterdir())
