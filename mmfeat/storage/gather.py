@@ -1,4 +1,4 @@
-"""Reading many ranges of bytes, from any number of files, into one buffer."""
+"""Reading many small ranges of bytes, from any number of files, into one buffer."""
 
 from __future__ import annotations
 
@@ -72,10 +72,8 @@ class _Requests(NamedTuple):
         opened = list(filter(None, overlapped(lambda number: open_file_of(self.open_file(number)), numbers)))
         if len(opened) < len(numbers):
             return False
-        fds, out = (
-            np.repeat([file.fd for file in opened], np.diff(bounds)),
-            np.frombuffer(self.buffer, np.uint8),
-        )
+        fds = np.repeat([file.fd for file in opened], np.diff(bounds))
+        out = np.frombuffer(self.buffer, np.uint8)
 
         def read(part: slice) -> None:
             done = read_until_wait(fds[part], self.offsets[part], self.sizes[part], out, self.positions[part])
